@@ -4,15 +4,14 @@ import logging
 import os
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 
-from jaxserve import models, scheduler
-from jaxserve.config import EngineInfo, EngineOptions, EngineStats
-from jaxserve.errors import EngineStoppedError, InvalidInputError
+from jaxserve import scheduler
+from jaxserve.config import EngineOptions, EngineStats
+from jaxserve.engine.start import start
+from jaxserve.errors import EngineStoppedError
 from jaxserve.request import Event, Request
-from jaxserve.runner import memory
 from jaxserve.runner.programs import compiles_so_far
 from jaxserve.runner.step import Launched, Runner
 from jaxserve.scheduler.step import commit_scored
@@ -29,7 +28,7 @@ class Engine:
     def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
         _show_log()
         _warn_of_unused_gpu()
-        runner, self.info = _start(options, tokenizer)
+        runner, self.info = start(options, tokenizer)
         self._runner: Runner | None = runner
         self._pending: Launched | None = None
         self._compiles_at_ready = compiles_so_far()
@@ -54,12 +53,12 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles and runs every program, so that no request waits for one."""
-        start, runner = time.monotonic(), self._live_runner()
+        began, runner = time.monotonic(), self._live_runner()
         logger.info("Compiling every step size")
         count = len(runner.compile())
         runner.rehearse()
         self._compiles_at_ready = compiles_so_far()
-        logger.info("%d programs were ready in %.0f s", count, time.monotonic() - start)
+        logger.info("%d programs were ready in %.0f s", count, time.monotonic() - began)
 
     def submit(self, requests: Iterable[Request]) -> None:
         self._live_runner()
@@ -109,63 +108,6 @@ class Engine:
         if self._runner is None:
             raise EngineStoppedError("the engine was closed, or a step failed or was interrupted")
         return self._runner
-
-
-def _start(options: EngineOptions, tokenizer: Tokenizer | None) -> tuple[Runner, EngineInfo]:
-    source: dict[str, Any] = {"revision": options.revision, "download_dir": options.download_dir}
-    config = models.load_config(options.model, **source)
-    wanted_length = memory.wanted_length(options, config.max_position_embeddings)
-    ends = {*config.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
-    eos_token_ids = tuple(sorted(token for token in ends if token is not None and 0 <= token < config.vocab_size))
-    gpu = jax.default_backend() == "gpu"
-    if options.attention_backend not in ("auto", "xla") and not gpu:
-        raise InvalidInputError(f"attention_backend {options.attention_backend!r} needs a GPU, and JAX has none")
-    max_rows = options.max_num_seqs or (256 if gpu else 32)
-    max_tokens = options.max_num_batched_tokens or (2048 if gpu else 256)
-
-    callers_bytes = memory.bytes_in_use()
-    model = models.load_model(
-        options.model, dtype=options.dtype, load_format=options.load_format, quantization=options.quantization, **source
-    )
-    known_ids = tokenizer.known_ids if tokenizer else None
-    runner = Runner(
-        model,
-        max_rows=max_rows,
-        max_tokens=max_tokens,
-        known_ids=known_ids,
-        eos_token_ids=eos_token_ids,
-        compile_cache_dir=options.compile_cache_dir,
-    )
-
-    def make_cache(num_pages: int) -> Any:
-        return models.make_cache(
-            model,
-            num_pages=num_pages,
-            page_size=options.block_size,
-            dtype=options.kv_cache_dtype,
-            implementation=options.attention_backend,
-        )
-
-    num_pages = memory.count_pages(
-        options, runner, make_cache, max_model_len=wanted_length, max_rows=max_rows, callers_bytes=callers_bytes
-    )
-    max_model_len = memory.fitted_length(options, wanted_length, num_pages * options.block_size)
-    cache = make_cache(num_pages)
-    runner.attach(cache, max_model_len)
-    return runner, EngineInfo(
-        model=options.model,
-        dtype=jax.numpy.dtype(model.dtype).name,
-        quantization=model.quantization,
-        device=jax.local_devices()[0].device_kind,
-        attention=cache.implementation,
-        vocab_size=config.vocab_size,
-        eos_token_ids=eos_token_ids,
-        max_model_len=max_model_len,
-        max_num_seqs=max_rows,
-        max_num_batched_tokens=max_tokens,
-        block_size=options.block_size,
-        kv_cache_tokens=num_pages * options.block_size,
-    )
 
 
 def _show_log() -> None:

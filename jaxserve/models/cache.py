@@ -1,7 +1,7 @@
 """The paged KV cache, and a layer's attention through it."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxserve.models.llama import Llama
 
 type LayerCache = tuple[Float[Array, "pages page_size kv_heads dim"], Float[Array, "pages page_size kv_heads dim"]]
+type Scales = tuple[Float[Array, ""], Float[Array, ""]] | None  # of the keys and the values
 
 _FP8_TYPES = {"fp8": jnp.float8_e4m3fn, "fp8_e4m3": jnp.float8_e4m3fn, "fp8_e5m2": jnp.float8_e5m2}
 
@@ -58,28 +59,33 @@ def make_cache(
     return Cache(layers=layers, implementation=implementation, page_size=page_size, num_pages=num_pages)
 
 
-def attend(
-    q: Float[Array, "tokens heads dim"],
+def write(
     k: Float[Array, "tokens kv_heads dim"],
     v: Float[Array, "tokens kv_heads dim"],
     batch: Batch,
     kv: LayerCache,
-    *,
-    scales: tuple[Float[Array, ""], Float[Array, ""]] | None,
+    scales: Scales,
     implementation: str,
-) -> tuple[Float[Array, "tokens heads dim"], LayerCache]:
-    """Writes the new keys and values, then attends to the cache. Only an FP8 cache uses `scales`."""
-    k_scale, v_scale = scales if scales is not None and kv[0].dtype in FP8 else (None, None)
-    kv = write_kv(*kv, k, v, batch.slots, k_scale=k_scale, v_scale=v_scale, implementation=implementation)
-    mixed = prefix_attention(
+) -> LayerCache:
+    return write_kv(*kv, k, v, batch.slots, **used_scales(kv, scales), implementation=implementation)
+
+
+def attend(
+    q: Float[Array, "tokens heads dim"], batch: Batch, kv: LayerCache, scales: Scales, implementation: str
+) -> Float[Array, "tokens heads dim"]:
+    """The new keys and values must be in the cache."""
+    return prefix_attention(
         q,
         *kv,
         batch.page_table,
         batch.kv_lengths,
         batch.query_starts,
-        k_scale=k_scale,
-        v_scale=v_scale,
+        **used_scales(kv, scales),
         shared_prefix=batch.shared_prefix,
         implementation=implementation,
     )
-    return mixed, kv
+
+
+def used_scales(kv: LayerCache, scales: Scales) -> dict[str, Any]:
+    """Only an FP8 cache is scaled."""
+    return {"k_scale": scales[0], "v_scale": scales[1]} if scales is not None and kv[0].dtype in FP8 else {}

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxserve.errors import InvalidInputError
 from jaxserve.models.batch import Batch
-from jaxserve.models.cache import Cache, LayerCache, attend
+from jaxserve.models.cache import Cache, LayerCache, attend, write
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.layers import Linear, RMSNorm, project
 from jaxserve.models.rope import Rotation, rotate, rotation_at
@@ -75,9 +75,8 @@ class Layer(nnx.Module):
         qkv = self.qkv(self.attention_norm(x)).reshape(len(x), -1, self.config.head_dim)
         q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
         scales = None if self.k_scale is None or self.v_scale is None else (self.k_scale[...], self.v_scale[...])
-        mixed, kv = attend(
-            rotate(q, rotation), rotate(k, rotation), v, batch, kv, scales=scales, implementation=implementation
-        )
+        kv = write(rotate(k, rotation), v, batch, kv, scales, implementation)
+        mixed = attend(rotate(q, rotation), batch, kv, scales, implementation)
         x += self.out(mixed.reshape(len(x), -1))
         gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=1)
         gated = jax.nn.silu(gate.astype(jnp.float32)) * up
@@ -98,6 +97,13 @@ class Llama(nnx.Module):
         self.head = nnx.Param(weights["head"]) if "head" in weights else None
 
     def __call__(self, batch: Batch, cache: Cache) -> tuple[Float[Array, "tokens hidden"], Cache]:
+        hidden, _, cache = self.tapped(batch, cache, ())
+        return hidden, cache
+
+    def tapped(
+        self, batch: Batch, cache: Cache, taps: tuple[int, ...]
+    ) -> tuple[Float[Array, "tokens hidden"], list[Float[Array, "tokens hidden"]], Cache]:
+        """Also gives the inputs of the layers that `taps` numbers, which a draft head may read."""
         if batch.page_size != cache.page_size:
             raise InvalidInputError(f"the batch's page_size is {batch.page_size}, the cache's {cache.page_size}")
         if len(cache.layers) != len(self.layers):
@@ -105,11 +111,12 @@ class Llama(nnx.Module):
         # An id outside the vocabulary gives NaN, not another token's embedding.
         x = self.embedding[...].at[batch.tokens].get(mode="fill", wrap_negative_indices=False)
         rotation = rotation_at(batch.positions, self.config.rope, self.config.head_dim)
-        written = []
+        inputs, written = [], []
         for layer, kv in zip(self.layers, cache.layers, strict=True):
+            inputs.append(x)
             x, kv = layer(x, kv, batch, rotation, cache.implementation)
             written.append(kv)
-        return self.norm(x), replace(cache, layers=tuple(written))
+        return self.norm(x), [inputs[i] for i in taps], replace(cache, layers=tuple(written))
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """Float32 logits. Pass only the rows that you will sample from: the head is the largest matmul."""

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int32
 
+from jaxserve.config import EngineOptions
 from jaxserve.runner import batch
 from jaxserve.runner.batch import Layout
 from jaxserve.runner.forward import Forward, Weights
@@ -17,6 +18,7 @@ from jaxserve.runner.settings import METHODS
 from jaxserve.runner.sharing import Sharing
 from jaxserve.runner.store import ProgramStore
 from jaxserve.scheduler.plan import Plan
+from jaxserve.text.tokenizer import Tokenizer
 
 type Logprobs = dict[int, list[tuple[int, float, int]]]
 
@@ -51,16 +53,17 @@ class Runner:
     def __init__(
         self,
         model: Any,
+        options: EngineOptions,
+        tokenizer: Tokenizer | None,
         *,
         max_rows: int,
         max_tokens: int,
-        known_ids: np.ndarray | None,
         eos_token_ids: tuple[int, ...],
-        compile_cache_dir: str | None,
     ) -> None:
         gpu = jax.default_backend() == "gpu"
         self._weights, self._max_rows = Weights(model), max_rows
-        self._store = None if compile_cache_dir is None else ProgramStore(compile_cache_dir, self._weights.structure)
+        folder = options.compile_cache_dir
+        self._store = None if folder is None else ProgramStore(folder, self._weights.structure)
         self._hidden = jax.ShapeDtypeStruct((max_rows, model.config.hidden_size), model.dtype)
         self._token_buckets = batch.token_buckets(max_tokens, gpu=gpu)
         self._sample_buckets = batch.sample_buckets(min(max_rows, max_tokens), gpu=gpu)
@@ -69,7 +72,7 @@ class Runner:
             self._store,
             max_rows=max_rows,
             vocab_size=model.config.vocab_size,
-            known_ids=known_ids,
+            known_ids=tokenizer.known_ids if tokenizer else None,
             eos_token_ids=eos_token_ids,
         )
 
