@@ -1,5 +1,6 @@
 """Causal attention over a paged cache: the contract, its checks, and the choice of implementation."""
 
+import dataclasses
 import math
 import numbers
 
@@ -31,7 +32,7 @@ def paged_attention(
 ) -> Float[Array, "seqs heads dim"]:
     """Attends each sequence's last token to its cached tokens, itself included.
 
-    A sequence of length 0 gives zeros. The options are those of `prefix_attention`.
+    A sequence of length 0 gives zeros. The options are those of `prefix_attention`, but for `tree_mask`.
     """
     problem = _problem(
         q, k_cache, v_cache, page_table, kv_lengths, None, scale, window, alibi_slopes, k_scale, v_scale, shared_prefix
@@ -53,6 +54,7 @@ def prefix_attention(
     k_scale: Float[ArrayLike, ""] | None = None,
     v_scale: Float[ArrayLike, ""] | None = None,
     shared_prefix: Int[Array, " seqs"] | None = None,
+    tree_mask: Int[ArrayLike, " tokens"] | None = None,
     implementation: str = "auto",
     interpret: bool = False,
 ) -> Float[Array, "tokens heads dim"]:
@@ -70,6 +72,8 @@ def prefix_attention(
         k_scale, v_scale: The cache holds the real value divided by these. May be traced.
         shared_prefix: Entry i counts the leading tokens, in whole pages, that sequence i has in the same pages as
             sequence i - 1. A hint that lets neighbours read those pages once.
+        tree_mask: Bit d of a token's entry says whether it sees the key d places before its own, so -1 is plain
+            causal attention. Keys 32 or more places back are always seen. Not with `window` or `alibi_slopes`.
         implementation: `auto`, `hopper`, `ampere` or `xla`.
         interpret: Runs the `hopper` or `ampere` kernel in Mosaic's CPU interpreter.
     """
@@ -78,6 +82,10 @@ def prefix_attention(
         q, k_cache, v_cache, page_table, kv_lengths, starts,
         scale, window, alibi_slopes, k_scale, v_scale, shared_prefix,
     )  # fmt: skip
+    if tree_mask is not None:
+        if problem.window is not None or alibi_slopes is not None:
+            raise InvalidInputError("tree_mask cannot go with window or alibi_slopes, which count places in the cache")
+        problem = dataclasses.replace(problem, hidden=~checks.integers("tree_mask", tree_mask, (len(q),)))
     return _attend(problem, implementation, interpret)
 
 
@@ -121,6 +129,7 @@ def _problem(
         k_scale=checks.cache_scale("k_scale", k_scale),
         v_scale=checks.cache_scale("v_scale", v_scale),
         shared_prefix=None if shared_prefix is None else checks.integers("shared_prefix", shared_prefix, (seqs,)),
+        hidden=None,
         scale=dim**-0.5 if scale is None else float(scale),
     )
 

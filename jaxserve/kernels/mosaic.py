@@ -49,7 +49,7 @@ def _like(x: Array) -> jax.ShapeDtypeStruct:
 def _operands(problem: Problem, items: Array) -> Operands:
     k, v = (cache.reshape(-1, *cache.shape[2:]) for cache in (problem.k_cache, problem.v_cache))
     scales = (None if scale is None else scale.reshape(1) for scale in (problem.k_scale, problem.v_scale))
-    return Operands(problem.q, k, v, problem.page_table, items, problem.alibi_slopes, *scales)
+    return Operands(problem.q, k, v, problem.page_table, items, problem.alibi_slopes, *scales, problem.hidden)
 
 
 def _tile(problem: Problem, target: Target, refs: Operands, rows: int, keys: int) -> Tile:

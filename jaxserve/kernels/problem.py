@@ -5,6 +5,8 @@ import dataclasses
 import jax
 from jaxtyping import Array, Float, Int
 
+TREE_SPAN = 32  # the keys, counted back from a token's own, that its `tree_mask` has a bit for
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Problem:
     k_scale: Float[Array, ""] | None
     v_scale: Float[Array, ""] | None
     shared_prefix: Int[Array, " seqs"] | None
+    hidden: Int[Array, " tokens"] | None  # the complement of `tree_mask`, so that 0 is off
     scale: float = dataclasses.field(metadata={"static": True})
 
     @property

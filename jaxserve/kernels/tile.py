@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxserve.kernels.layouts import MATRIX, MATRIX_ROW, ROW_INDEX, ROWS, Ref, arange, full, per_row
 from jaxserve.kernels.plan import Item
+from jaxserve.kernels.problem import TREE_SPAN
 
 K, V = 0, 1
 LOG2_E = math.log2(math.e)
@@ -31,6 +32,7 @@ class Operands(NamedTuple):
     alibi_slopes: Ref
     k_scale: Ref  # [1]
     v_scale: Ref
+    hidden: Ref  # [tokens]
 
 
 class Softmax(NamedTuple):
@@ -119,6 +121,11 @@ class Tile:
         token = divide(row, self.group)
         return token, row - token * self.group
 
+    def _hidden(self, item: Item) -> Int[Array, " rows"]:
+        """An item of shared keys, whose tokens lie past its length, hides none."""
+        first = jnp.where(item.position + item.tokens <= item.length, item.token, -(2**30))
+        return self.ops.load_entries(self.refs.hidden, self._split(MATRIX_ROW)[0] + first, MATRIX_ROW)
+
     def empty(self) -> Softmax:
         return Softmax(full((self.rows,), LOWEST, MATRIX_ROW), full((self.rows, 8), 0, MATRIX))
 
@@ -146,6 +153,10 @@ class Tile:
             seen = columns() <= per_row(jnp.minimum(own_column(), item.stop - 1 - first), self.keys)
             if self.windowed:
                 seen &= columns() > per_row(own_column() - item.window, self.keys)
+            if self.refs.hidden is not None:
+                back = per_row(own_column(), self.keys) - columns()
+                bits = lax.shift_right_logical(per_row(self._hidden(item), self.keys), back & (TREE_SPAN - 1))
+                seen &= (back >= TREE_SPAN) | (bits & 1 == 0)
             return jnp.where(seen, scores, -jnp.inf)
 
         if slopes is not None:
@@ -154,6 +165,8 @@ class Tile:
         edge = first + self.keys > jnp.minimum(item.position + 1, item.stop)
         if self.windowed:
             edge |= first < item.position + item.tokens - item.window
+        if self.refs.hidden is not None:
+            edge |= first + self.keys > item.position - (TREE_SPAN - 1)
         scores = lax.cond(edge, mask, lambda scores: scores, scores)
         peaks = _by_thread(jnp.maximum, scores) * scale
         needed = self.ops.any_positive(peaks - per_row(softmax.top + SLACK, 8))

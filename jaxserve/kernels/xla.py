@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxserve.kernels.problem import Problem
+from jaxserve.kernels.problem import TREE_SPAN, Problem
 
 MASKED = -1e30
 
@@ -50,7 +50,8 @@ def _sweep(
         token = jnp.where(live, starts[seq, None] + offset, len(out))
         position = jnp.where(live, (problem.kv_lengths - new)[seq, None] + offset, -1)
         q = problem.q.at[token].get(mode="fill", fill_value=0)
-        return out.at[token].set(_attend_tiles(problem, q, seq, position, block), mode="drop")
+        hidden = None if problem.hidden is None else problem.hidden.at[token].get(mode="clip")
+        return out.at[token].set(_attend_tiles(problem, q, seq, position, hidden, block), mode="drop")
 
     return lax.fori_loop(0, (ends[-1] + lanes - 1) // lanes, turn, out)
 
@@ -60,6 +61,7 @@ def _attend_tiles(
     q: Float[Array, "lanes tile heads dim"],
     seq: Int[Array, " lanes"],
     position: Int[Array, "lanes tile"],  # -1 for padding
+    hidden: Int[Array, "lanes tile"] | None,
     block: int,
 ) -> Float[Array, "lanes tile heads dim"]:
     lanes, tile, heads, dim = q.shape
@@ -95,7 +97,10 @@ def _attend_tiles(
         key, query = key[:, None, None, None, :], position[:, None, :, None, None]
         if problem.alibi_slopes is not None:
             scores += problem.alibi_slopes.reshape(kv_heads, 1, -1, 1) * (key - query)
-        scores = jnp.where((key <= query) & (key >= oldest[:, None, :, None, None]), scores, -jnp.inf)
+        seen = (key <= query) & (key >= oldest[:, None, :, None, None])
+        if hidden is not None:
+            seen &= (query - key >= TREE_SPAN) | (hidden[:, None, :, None, None] >> (query - key) & 1 == 0)
+        scores = jnp.where(seen, scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         decay, weights = jnp.exp(top - new_top), jnp.exp(scores - new_top)
         update = jnp.einsum(

@@ -21,6 +21,7 @@ class Batch:
     kv_lengths: Int[Array, " seqs"]
     query_starts: Int[Array, " seqs+1"]
     shared_prefix: Int[Array, " seqs"] | None
+    tree_mask: Int[Array, " tokens"] | None = None
     page_size: int = field(metadata={"static": True})
 
 
@@ -32,6 +33,7 @@ def make_batch(
     *,
     page_size: int,
     shared_prefix: Int[ArrayLike, " seqs"] | None = None,
+    tree_mask: Int[ArrayLike, " tokens"] | None = None,
 ) -> Batch:
     """Works out each new token's position and slot. Every array may be traced.
 
@@ -42,6 +44,7 @@ def make_batch(
         query_starts: Sequence i owns `tokens[query_starts[i]:query_starts[i + 1]]`, which may be empty.
         page_size: The cache's.
         shared_prefix: The hint that `prefix_attention` takes.
+        tree_mask: As in `prefix_attention`. A token's position is then the count of the tokens before it that it sees.
     """
     page_size = checks.integer("page_size", page_size, 1)
     tokens, page_table = jnp.asarray(tokens), jnp.asarray(page_table)
@@ -62,13 +65,18 @@ def make_batch(
     positions = jnp.where(real, index + (kv_lengths - ends)[rows], 0)
     # A position past the table's width gets a negative slot, so it overwrites nothing.
     pages = page_table.at[rows, positions // page_size].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    slots = jnp.where(real, pages * page_size + positions % page_size, -1)
+    if tree_mask is not None:
+        tree_mask = jnp.where(real, integers("tree_mask", tree_mask, tokens.shape), -1)
+        positions -= jax.lax.population_count(~tree_mask)
     return Batch(
         tokens=jnp.where(real, tokens, 0),
         positions=positions,
-        slots=jnp.where(real, pages * page_size + positions % page_size, -1),
+        slots=slots,
         page_table=page_table,
         kv_lengths=kv_lengths,
         query_starts=query_starts,
         shared_prefix=None if shared_prefix is None else integers("shared_prefix", shared_prefix, (seqs,)),
+        tree_mask=tree_mask,
         page_size=page_size,
     )

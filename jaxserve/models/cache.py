@@ -82,6 +82,7 @@ def attend(
         batch.query_starts,
         **used_scales(kv, scales),
         shared_prefix=batch.shared_prefix,
+        tree_mask=batch.tree_mask,
         implementation=implementation,
     )
 

@@ -125,6 +125,8 @@ def reference(case):
         v = case.v_cache[slots].astype(np.float32) * options.get("v_scale", 1)
         distance = (key[length - (stop - start) :, None] - key).astype(np.float32)
         hidden = (distance < 0) | (distance >= (options.get("window") or np.inf))
+        for token, mask in enumerate(options.get("tree_mask", np.zeros(0))[start:stop].tolist()):
+            hidden[token] |= np.isin(distance[token], [back for back in range(32) if not mask >> back & 1])
         for head in range(case.q.shape[1]):
             scores = case.q[start:stop, head].astype(np.float32) @ k[:, head // group].T
             scores *= options.get("scale", dim**-0.5)

@@ -98,6 +98,17 @@ def test_shared_prefix(way):
     case.check(case.prefix(**way))
 
 
+@pytest.mark.parametrize("way", [XLA, INTERPRETED, *ON_CARD])
+def test_tree_mask(way):
+    """Through the decode and prefill bodies, across the ends of their steps, and beside rows that share a prefix."""
+    sequences = [(300, 1), (290, 1), (60, 9), (128, 5), (0, 3), (110, 45), (159, 1)]
+    case = make_case(sequences, shared=[0, 256, 0, 0, 0, 0, 0], heads=8, tokens=70)
+    masks = np.random.default_rng(0).integers(-(2**31), 2**31, 70, np.int32) | 1
+    masks[20], masks[64] = -1, 1
+    case.options["tree_mask"] = masks
+    case.check(case.prefix(**way))
+
+
 @pytest.mark.parametrize("way", ON_CARD)
 @pytest.mark.parametrize(
     "options", [{}, dict(window=1100), dict(alibi=True), dict(cache_dtype="float8_e4m3fn")], ids=str

@@ -62,6 +62,8 @@ def test_the_wrong_card_is_refused(monkeypatch):
         ({}, dict(scale=0.0), "got 0.0"),
         ({}, dict(k_scale=float("nan")), "got nan"),
         ({}, dict(alibi_slopes=[1.0, 2.0]), "got (2,)"),
+        ({}, dict(tree_mask=[-1]), "tree_mask must be integers of shape (256,)"),
+        ({}, dict(tree_mask=[-1] * 256, window=8), "tree_mask cannot go with window"),
         ({}, dict(implementation="triton"), "got 'triton'"),
         ({}, dict(implementation="xla", interpret=True), "got 'xla'"),
     ],
@@ -93,6 +95,7 @@ def test_a_layer_lowers_for_cuda_as_three_launches(monkeypatch, shape, implement
     def layer(q, k_cache, v_cache, table, lengths, starts):
         caches = write_kv(k_cache, v_cache, q[:4, :2], q[:4, :2], lengths, implementation=implementation)
         options = dict(window=lengths[0], alibi_slopes=q[0, :, 0], v_scale=2.0) if "cache_dtype" in shape else {}
+        options |= dict(tree_mask=jnp.resize(lengths, len(q))) if "page_size" in shape else {}
         return prefix_attention(q, *caches, table, lengths, starts, implementation=implementation, **options)
 
     text = jax.jit(layer).trace(*arrays(**shape)).lower(lowering_platforms=("cuda",)).as_text()

@@ -54,3 +54,8 @@ def test_bad_arguments_are_named(bad):
     good = {"tokens": [1, 2], "page_table": [[0]], "kv_lengths": [2], "query_starts": [0, 2], "page_size": 16}
     with pytest.raises(InvalidInputError, match=next(iter(bad))):
         make_batch(**good | bad)
+
+
+def test_a_tree_has_positions_by_depth_and_slots_in_order():
+    batch = make_batch([7, 8, 9, 10], [[0, 1]], [6], [0, 4], page_size=4, tree_mask=[-1, -1, ~0b10, ~0b100])
+    assert (batch.positions.tolist(), batch.slots.tolist()) == ([2, 3, 3, 4], [2, 3, 4, 5])
