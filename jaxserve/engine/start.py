@@ -1,5 +1,10 @@
-"""Turns options into a runner with its weights and cache."""
+"""Turns options into a runner with its weights and cache. Programs compile from shapes while the weights load."""
 
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -7,55 +12,156 @@ import jax
 from jaxserve import models
 from jaxserve.config import EngineInfo, EngineOptions
 from jaxserve.errors import InvalidInputError
+from jaxserve.models.loading import open_model
 from jaxserve.runner import memory
+from jaxserve.runner.forward import Weights
+from jaxserve.runner.programs import Program
 from jaxserve.runner.step import Runner
 from jaxserve.text.tokenizer import Tokenizer
 
+logger = logging.getLogger("jaxserve")
 
-def start(options: EngineOptions, tokenizer: Tokenizer | None) -> tuple[Runner, EngineInfo]:
-    source: dict[str, Any] = {"revision": options.revision, "download_dir": options.download_dir}
-    config = models.load_config(options.model, **source)
-    wanted_length = memory.wanted_length(options, config.max_position_embeddings)
-    ends = {*config.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
-    eos_token_ids = tuple(sorted(token for token in ends if token is not None and 0 <= token < config.vocab_size))
-    gpu = jax.default_backend() == "gpu"
-    if options.attention_backend not in ("auto", "xla") and not gpu:
-        raise InvalidInputError(f"attention_backend {options.attention_backend!r} needs a GPU, and JAX has none")
-    max_rows = options.max_num_seqs or (256 if gpu else 32)
-    max_tokens = options.max_num_batched_tokens or (2048 if gpu else 256)
 
-    callers_bytes = memory.bytes_in_use()
-    model = models.load_model(
-        options.model, dtype=options.dtype, load_format=options.load_format, quantization=options.quantization, **source
-    )
-    runner = Runner(model, options, tokenizer, max_rows=max_rows, max_tokens=max_tokens, eos_token_ids=eos_token_ids)
+def start(options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False) -> tuple[Runner, EngineInfo]:
+    """With `warm`, every program has been compiled and has run. Else only those that the cache's size rests on."""
+    phases, built, lowering = _Phases(), Program.built, Program.lowering_seconds
+    with phases.timed("device"):
+        jax.devices()
+    with phases.timed("shapes"):
+        outline = _Outline(options, tokenizer)
+    runner, ahead = outline.runner, warm or memory.is_fitted(options)
+    pool = ThreadPoolExecutor(1)
+    compiling = pool.submit(lambda: runner.compile(largest_only=not warm) if ahead else [])
+    pool.shutdown(wait=False)  # a checkpoint's fault is reported at once
+    with phases.timed("weights"):
+        weights = Weights(outline.unread.load())
+        assert weights.structure == runner._weights.structure
+        runner._weights.arrays[:] = jax.block_until_ready(weights.arrays)
+    with phases.timed("further compiling"):
+        programs = compiling.result()
+        if memory.is_fitted(options) and outline.shrink_to_fit(memory.planned_bytes(programs)):
+            programs = runner.compile(largest_only=not warm)
+    with phases.timed("cache"):
+        runner.forward.cache = jax.block_until_ready(outline.make_cache(outline.num_pages))
+    if ahead:
+        with phases.timed("first runs"):
+            runner.rehearse(largest_only=not warm)
+        built, lowering = Program.built - built, Program.lowering_seconds - lowering
+        logger.info(
+            "Start: %s. %d of %d programs were built, with %.1f s of lowering", phases, built, len(programs), lowering
+        )
+    return runner, outline.info()
 
-    def make_cache(num_pages: int) -> Any:
+
+def fill_compile_cache(options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+    """Compiles all that `start` would into `compile_cache_dir`, with no weights and no cache on the device."""
+    _Outline(options, tokenizer).runner.compile()
+
+
+class _Outline:
+    """A runner that has only the shapes of its weights and cache."""
+
+    def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+        self._options = options
+        source: dict[str, Any] = {"revision": options.revision, "download_dir": options.download_dir}
+        config = models.load_config(options.model, **source)
+        self._wanted_length = memory.wanted_length(options, config.max_position_embeddings)
+        ends = {*config.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
+        self._ends = tuple(sorted(token for token in ends if token is not None and 0 <= token < config.vocab_size))
+        gpu = jax.default_backend() == "gpu"
+        if options.attention_backend not in ("auto", "xla") and not gpu:
+            raise InvalidInputError(f"attention_backend {options.attention_backend!r} needs a GPU, and JAX has none")
+        self._sizes = {
+            "max_rows": options.max_num_seqs or (256 if gpu else 32),
+            "max_tokens": options.max_num_batched_tokens or (2048 if gpu else 256),
+        }
+        self.unread = open_model(
+            options.model,
+            dtype=options.dtype,
+            load_format=options.load_format,
+            quantization=options.quantization,
+            **source,
+        )
+        self._model = self.unread.outline()
+        self._budget = memory.Budget(
+            options=options,
+            page_bytes=memory.size_of(self._cache_shapes(1)),
+            most_useful_pages=self._sizes["max_rows"] * -(-self._wanted_length // options.block_size),
+            callers_bytes=memory.bytes_in_use(),
+        )
+        if memory.is_fitted(options):
+            self._budget.note_limit()
+        self.runner = Runner(self._model, options, tokenizer, **self._sizes, eos_token_ids=self._ends)
+        weight_bytes = memory.size_of(self.runner._weights.arrays)
+        try:
+            self._resize(weight_bytes, memory.guess_step_bytes(config, **self._sizes))
+        except InvalidInputError:
+            if not memory.is_fitted(options):
+                raise
+            # A guess refuses nothing: ask XLA, unless the weights alone leave too little.
+            self._resize(weight_bytes, 0)
+            self._resize(weight_bytes, memory.planned_bytes(self.runner.compile(largest_only=True)))
+
+    def make_cache(self, num_pages: int) -> Any:
+        options = self._options
         return models.make_cache(
-            model,
+            self._model,
             num_pages=num_pages,
             page_size=options.block_size,
             dtype=options.kv_cache_dtype,
             implementation=options.attention_backend,
         )
 
-    num_pages = memory.count_pages(
-        options, runner, make_cache, max_model_len=wanted_length, max_rows=max_rows, callers_bytes=callers_bytes
-    )
-    max_model_len = memory.fitted_length(options, wanted_length, num_pages * options.block_size)
-    cache = make_cache(num_pages)
-    runner.attach(cache, max_model_len)
-    return runner, EngineInfo(
-        model=options.model,
-        dtype=jax.numpy.dtype(model.dtype).name,
-        quantization=model.quantization,
-        device=jax.local_devices()[0].device_kind,
-        attention=cache.implementation,
-        vocab_size=config.vocab_size,
-        eos_token_ids=eos_token_ids,
-        max_model_len=max_model_len,
-        max_num_seqs=max_rows,
-        max_num_batched_tokens=max_tokens,
-        block_size=options.block_size,
-        kv_cache_tokens=num_pages * options.block_size,
-    )
+    def shrink_to_fit(self, step_bytes: int) -> bool:
+        """Checks the cache's size against the memory that the weights took, and says whether it had to change."""
+        budget, before = self._budget, self.num_pages
+        spare = budget.spare(unloaded_bytes=0, step_bytes=step_bytes) + memory.ROUNDING_BYTES
+        if spare < before * budget.page_bytes:
+            self._resize(0, step_bytes)
+            logger.warning("Less memory is free than foreseen, so the steps are compiled again for a smaller cache")
+        sizes = step_bytes / memory.GIB, self.num_pages * budget.page_bytes / memory.GIB
+        logger.info("The largest step needs %.2f GiB, and the cache has %.2f GiB", *sizes)
+        return self.num_pages != before
+
+    def info(self) -> EngineInfo:
+        options, model = self._options, self._model
+        if self._max_model_len < self._wanted_length:
+            lengths = self._wanted_length, self._max_model_len
+            logger.warning("max_model_len is lowered from the model's %d to the %d tokens of the cache", *lengths)
+        return EngineInfo(
+            model=options.model,
+            dtype=jax.numpy.dtype(model.dtype).name,
+            quantization=model.quantization,
+            device=jax.local_devices()[0].device_kind,
+            attention=self.runner.forward.cache.implementation,
+            vocab_size=model.config.vocab_size,
+            eos_token_ids=self._ends,
+            max_model_len=self._max_model_len,
+            max_num_seqs=self._sizes["max_rows"],
+            max_num_batched_tokens=self._sizes["max_tokens"],
+            block_size=options.block_size,
+            kv_cache_tokens=self.num_pages * options.block_size,
+        )
+
+    def _cache_shapes(self, num_pages: int) -> Any:
+        return jax.eval_shape(lambda: self.make_cache(num_pages))
+
+    def _resize(self, unloaded_bytes: int, step_bytes: int) -> None:
+        self.num_pages = self._budget.count_pages(unloaded_bytes=unloaded_bytes, step_bytes=step_bytes)
+        tokens = self.num_pages * self._options.block_size
+        self._max_model_len = memory.fitted_length(self._options, self._wanted_length, tokens)
+        self.runner.attach(self._cache_shapes(self.num_pages), self._max_model_len)
+
+
+class _Phases:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._seconds[name] = time.monotonic() - began
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {seconds:.1f} s" for name, seconds in self._seconds.items())

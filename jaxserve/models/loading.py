@@ -3,6 +3,8 @@
 import functools
 import logging
 import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -18,11 +20,12 @@ from jaxserve.models import converted, llama, quant
 from jaxserve.models.config import CONFIG_FILES, DTYPES, ModelConfig, read_config
 from jaxserve.models.layers import Quantized
 from jaxserve.models.source import Source, choose_quantization, open_source
-from jaxserve.models.weights import read_each, read_tensors, stacked_shape
+from jaxserve.models.weights import Layout, read_each, read_tensors, stacked_shape
 
 logger = logging.getLogger("jaxserve")
 
 _DUMMY_INPUT_SCALE = 1 / 16  # the activations of random weights have a variance near 1
+_SCALE = jax.ShapeDtypeStruct((), jnp.float32)
 
 
 def load_model(
@@ -47,6 +50,65 @@ def load_model(
         trust_remote_code: Refused if true.
     """
     checks.no_remote_code(trust_remote_code)
+    options: dict[str, Any] = {"revision": revision, "download_dir": download_dir, "load_format": load_format}
+    return open_model(name, dtype=dtype, quantization=quantization, **options).load()
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A model that has passed every check short of reading its weights."""
+
+    config: ModelConfig
+    dtype: jnp.dtype
+    quantization: str | None
+    source: Source | None  # None for random weights
+
+    def outline(self) -> llama.Llama:
+        """The model with shapes in place of arrays, which is all that compiling needs."""
+        source = self.source
+        layout, quantized = (source.layout, source.quantized) if source else self._random_layout()
+        shape = functools.cache(self._weight_shape)
+        weights = {name: shape(stacked_shape(parts), name in quantized) for name, parts in layout.items()}
+        weights |= dict.fromkeys(source.kv_scales if source else (), _SCALE)
+        return llama.Llama(self.config, weights, self.quantization)
+
+    def load(self) -> llama.Llama:
+        weights = _stored_weights(self.source, self.dtype) if self.source else self._random_weights()
+        return llama.Llama(self.config, weights, self.quantization)
+
+    def _weight_shape(self, shape: tuple[int, ...], quantized: bool) -> Any:
+        if not (quantized and self.quantization):
+            return jax.ShapeDtypeStruct(shape, self.dtype)
+        fields = quant.tensor_types(self.quantization, *shape)
+        fields |= {"input_scale": _SCALE} if self.quantization == "fp8_static" else {}
+        return jax.eval_shape(functools.partial(quant.make_weight, self.quantization), fields)
+
+    def _random_layout(self) -> tuple[Layout, frozenset[str]]:
+        layout = llama.layout(self.config, own_head=not self.config.tie_word_embeddings)
+        return layout, frozenset(llama.projections(layout) if self.quantization else ())
+
+    def _random_weights(self) -> dict[str, Array | Quantized]:
+        layout, quantized = self._random_layout()
+        kinds = {
+            name: (stacked_shape(parts), self.dtype, self.quantization if name in quantized else None)
+            for name, parts in layout.items()
+        }
+        # Compiled side by side, but run one at a time, since temporaries would leave holes between the weights.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda kind: _random_weight.lower(0, *kind).compile(), set(kinds.values())))
+        return {name: _random_weight(seed, *kind) for seed, (name, kind) in enumerate(kinds.items())}
+
+
+def open_model(
+    name: PathLike,
+    *,
+    dtype: DTypeLike = "auto",
+    quantization: str | None = None,
+    revision: str | None = None,
+    download_dir: PathLike | None = None,
+    load_format: str = "auto",
+) -> Unread:
+    """Downloads and checks what `load_model` would read."""
     checks.one_of("load_format", load_format, ("auto", "safetensors", "dummy"))
     checks.one_of("dtype", jnp.dtype(dtype).name if isinstance(dtype, type) else dtype, ("auto", *DTYPES))
     files = CONFIG_FILES if load_format == "dummy" else (*CONFIG_FILES, INDEX)
@@ -62,11 +124,8 @@ def load_model(
             "%s has no FP8 arithmetic, so only the weights are FP8: activations stay in %s",
             *(jax.local_devices()[0].device_kind, jnp.dtype(dtype).name),
         )
-    if load_format == "dummy":
-        weights = _random_weights(config, jnp.dtype(dtype), quantization)
-    else:
-        weights = _stored_weights(open_source(checkpoint, config, quantization), jnp.dtype(dtype))
-    return llama.Llama(config, weights, quantization)
+    source = None if load_format == "dummy" else open_source(checkpoint, config, quantization)
+    return Unread(config, jnp.dtype(dtype), quantization, source)
 
 
 def _stored_weights(source: Source, dtype: jnp.dtype) -> dict[str, Array | Quantized]:
@@ -93,25 +152,15 @@ def _stack(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     return {key: np.max(values) if key == "input_scale" else np.concatenate(values) for key, values in fields.items()}
 
 
-def _random_weights(config: ModelConfig, dtype: jnp.dtype, quantization: str | None) -> dict[str, Array | Quantized]:
-    layout = llama.layout(config, own_head=not config.tie_word_embeddings)
-    projections = llama.projections(layout)
-    weights: dict[str, Array | Quantized] = {}
-    for seed, (name, parts) in enumerate(layout.items()):
-        if quantization and name in projections:
-            weights[name] = quant.make_weight(quantization, _random_quantized(seed, stacked_shape(parts), quantization))
-        else:
-            weights[name] = _random(seed, stacked_shape(parts), dtype)
-    return weights
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _random_quantized(seed: int, shape: tuple[int, ...], quantization: str) -> dict[str, Array]:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _random_weight(seed: int, shape: tuple[int, ...], dtype: jnp.dtype, quantization: str | None) -> Array | Quantized:
+    if quantization is None:
+        return _random(seed, shape, dtype)
     fields = quant.quantize(quantization, _random(seed, shape, jnp.dtype(jnp.float32)))
-    return fields | {"input_scale": jnp.float32(_DUMMY_INPUT_SCALE)} if quantization == "fp8_static" else fields
+    fields |= {"input_scale": jnp.float32(_DUMMY_INPUT_SCALE)} if quantization == "fp8_static" else {}
+    return quant.make_weight(quantization, fields)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
 def _random(seed: int, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
     """A matrix that keeps its input's variance, or a vector of ones."""
     if len(shape) == 1:

@@ -2,14 +2,15 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
-from jaxserve.runner.step import Runner
+from jaxserve.models.config import ModelConfig
 
 logger = logging.getLogger("jaxserve")
 
@@ -18,61 +19,102 @@ CPU_CACHE_BYTES = GIB
 # The scheduler copies its page columns each step. A small model would fill a card with pages that it cannot use.
 MOST_DEFAULT_PAGES = 2**18
 _SLACK_BYTES = GIB // 2  # for the allocator's fragments
+ROUNDING_BYTES = _SLACK_BYTES // 2  # of the slack, what the weights may take beyond their size
 _JAX_DEFAULT_FRACTION = 0.75
+_LIVE_RESULTS = 4  # raw and adjusted logits, of two steps in flight
+
+
+def device_stats() -> dict[str, int]:
+    return jax.local_devices()[0].memory_stats() or {}
 
 
 def bytes_in_use() -> int:
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use", 0)
+    return device_stats().get("bytes_in_use", 0)
 
 
-def count_pages(
-    options: EngineOptions,
-    runner: Runner,
-    make_cache: Callable[[int], Any],
-    *,
-    max_model_len: int,
-    max_rows: int,
-    callers_bytes: int,
-) -> int:
-    """`callers_bytes` is what the device held before the model was loaded."""
-    page_bytes = _size(make_cache, 2) - _size(make_cache, 1)
-    if options.kv_cache_tokens is not None:
-        pages = -(-options.kv_cache_tokens // options.block_size)
-        if pages * page_bytes > (free := _free_bytes()):
+def size_of(tree: Any) -> int:
+    """The bytes of some arrays, or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def is_fitted(options: EngineOptions) -> bool:
+    """Whether the cache takes what the model and its largest step leave."""
+    return options.kv_cache_tokens is None and on_gpu()
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    options: EngineOptions
+    page_bytes: int
+    most_useful_pages: int  # with every row at its longest
+    callers_bytes: int  # what the device held before the engine started
+
+    def count_pages(self, *, unloaded_bytes: int, step_bytes: int) -> int:
+        """`unloaded_bytes` are those of the weights that the device does not hold yet."""
+        options = self.options
+        if options.kv_cache_tokens is not None:
+            pages = -(-options.kv_cache_tokens // options.block_size)
+            if (needed := pages * self.page_bytes) > (free := max(_free_bytes() - unloaded_bytes, 0)):
+                raise InvalidInputError(
+                    f"kv_cache_tokens of {options.kv_cache_tokens} needs {needed / GIB:.1f} GiB, but there is only "
+                    f"{free / GIB:.1f} GiB: fewer than {free // self.page_bytes * options.block_size} tokens would fit"
+                )
+            return pages
+        if not on_gpu():
+            return max(1, min(CPU_CACHE_BYTES // self.page_bytes, self.most_useful_pages))
+        spare = self.spare(unloaded_bytes=unloaded_bytes, step_bytes=step_bytes)
+        if spare < self.page_bytes:
+            held = bytes_in_use() - self.callers_bytes + unloaded_bytes
             raise InvalidInputError(
-                f"kv_cache_tokens of {options.kv_cache_tokens} needs {pages * page_bytes / GIB:.1f} GiB, but there is "
-                f"only {free / GIB:.1f} GiB: fewer than {free // page_bytes * options.block_size} tokens would fit"
+                f"no memory is left for the cache: the model holds {held / GIB:.1f} GiB and its largest step needs "
+                f"{step_bytes / GIB:.1f} GiB, which is {-spare / GIB:.1f} GiB too much. Raise gpu_memory_utilization, "
+                "or lower max_num_batched_tokens or max_num_seqs"
             )
-        return pages
-    if jax.default_backend() != "gpu":
-        return max(1, min(CPU_CACHE_BYTES // page_bytes, max_rows * -(-max_model_len // options.block_size)))
-    runner.attach(make_cache(1), max_model_len)
-    step_bytes = _largest_step_bytes(runner)
-    spare = spare_bytes(_gpu_stats(), options.gpu_memory_utilization, callers_bytes) - step_bytes - _SLACK_BYTES
-    if spare < page_bytes:
-        raise InvalidInputError(
-            f"no memory is left for the cache: the model holds {(bytes_in_use() - callers_bytes) / GIB:.1f} GiB and "
-            f"its largest step needs {step_bytes / GIB:.1f} GiB, which is {-spare / GIB:.1f} GiB too much. Raise "
-            "gpu_memory_utilization, or lower max_num_batched_tokens or max_num_seqs"
-        )
-    logger.info("The largest step needs %.2f GiB, which leaves %.2f GiB for the cache", step_bytes / GIB, spare / GIB)
-    pages = min(spare // page_bytes, MOST_DEFAULT_PAGES)
-    # The count is a shape in every step, so keep only its leading bits: a few bytes more or less compile nothing anew.
-    return pages - pages % (1 << max(pages.bit_length() - 8, 0))
+        pages = min(spare // self.page_bytes, MOST_DEFAULT_PAGES)
+        # The count is a shape in every step, so keep only its leading bits: a few bytes more or less compile nothing.
+        return pages - pages % (1 << max(pages.bit_length() - 8, 0))
+
+    def spare(self, *, unloaded_bytes: int, step_bytes: int) -> int:
+        left = spare_bytes(_gpu_stats(), self.options.gpu_memory_utilization, self.callers_bytes)
+        return left - unloaded_bytes - step_bytes - _SLACK_BYTES
+
+    def note_limit(self) -> None:
+        stats = _gpu_stats()
+        share = self.options.gpu_memory_utilization * _card_bytes(stats)
+        if share > (allowed := stats["bytes_limit"] - self.callers_bytes) + _card_bytes(stats) / 100:
+            logger.info(
+                "JAX has %.1f GiB to give, less than gpu_memory_utilization's %.1f GiB. For more, set "
+                "XLA_PYTHON_CLIENT_MEM_FRACTION before JAX starts",
+                *(allowed / GIB, share / GIB),
+            )
+
+
+def guess_step_bytes(config: ModelConfig, *, max_rows: int, max_tokens: int) -> int:
+    """Meant to be a little high. The cache's size is a shape, so it must be known before XLA can plan any step."""
+    sampling = 8 * min(max_rows, max_tokens) * config.vocab_size
+    layer = (max_tokens + config.hidden_size) * 2 * config.intermediate_size  # with one matrix dequantised
+    return 4 * max(sampling, layer + 8 * max_tokens * config.hidden_size)
+
+
+def planned_bytes(programs: Iterable[jax.stages.Compiled]) -> int:
+    """What XLA plans for the largest of these programs, beside the results of some others."""
+    plans: list[Any] = [compiled.memory_analysis() for compiled in programs]
+    outputs = sorted(plan.output_size_in_bytes - plan.alias_size_in_bytes for plan in plans)
+    return sum(outputs[-_LIVE_RESULTS:]) + max(plan.temp_size_in_bytes for plan in plans)
+
+
+def _card_bytes(stats: dict[str, int]) -> float:
+    asked = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    return stats["bytes_limit"] / float(asked or _JAX_DEFAULT_FRACTION)
 
 
 def spare_bytes(stats: dict[str, int], utilization: float, callers_bytes: int) -> int:
     """What is left of the engine's share of the card, or of what JAX may allocate if that is less."""
-    asked = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
-    card = stats["bytes_limit"] / float(asked or _JAX_DEFAULT_FRACTION)
-    share, allowed = int(utilization * card), stats["bytes_limit"] - callers_bytes
-    if share > allowed + card / 100:
-        logger.info(
-            "JAX has %.1f GiB to give, less than gpu_memory_utilization's %.1f GiB. For more, set "
-            "XLA_PYTHON_CLIENT_MEM_FRACTION before JAX starts",
-            allowed / GIB,
-            share / GIB,
-        )
+    share, allowed = int(utilization * _card_bytes(stats)), stats["bytes_limit"] - callers_bytes
     return min(share, allowed) - (stats["bytes_in_use"] - callers_bytes)
 
 
@@ -85,42 +127,23 @@ def wanted_length(options: EngineOptions, positions: int) -> int:
 def fitted_length(options: EngineOptions, wanted: int, cache_tokens: int) -> int:
     if wanted <= cache_tokens:
         return wanted
-    more = "gpu_memory_utilization" if jax.default_backend() == "gpu" and not options.kv_cache_tokens else None
+    more = "gpu_memory_utilization" if is_fitted(options) else None
     if options.max_model_len is not None or cache_tokens < 2:
         raise InvalidInputError(
             f"max_model_len is {wanted}, but the cache holds {cache_tokens} tokens: lower max_model_len to "
             f"{cache_tokens}, or raise {more or 'kv_cache_tokens'}"
         )
-    logger.warning("max_model_len is lowered from the model's %d to the %d tokens of the cache", wanted, cache_tokens)
     return cache_tokens
 
 
-def _size(make_cache: Callable[[int], Any], pages: int) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(lambda: make_cache(pages))))
-
-
 def _gpu_stats() -> dict[str, int]:
-    stats = jax.local_devices()[0].memory_stats()
-    if not stats or not stats.get("bytes_limit"):
+    stats = device_stats()
+    if not stats.get("bytes_limit"):
         raise InvalidInputError("this XLA_PYTHON_CLIENT_ALLOCATOR reports no memory use, so the cache cannot be sized")
     return stats
 
 
 def _free_bytes() -> int:
-    if jax.default_backend() != "gpu":
+    if not on_gpu():
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return _gpu_stats()["bytes_limit"] - bytes_in_use()
-
-
-def _largest_step_bytes(runner: Runner) -> int:
-    """Runs the largest step with every sampler on.
-
-    The allocator's peak cannot be reset, so it shows only if this run raises it. What XLA planned is the floor.
-    """
-    plans: list[Any] = [compiled.memory_analysis() for compiled in runner.compile(largest_only=True)]
-    outputs = sum(plan.output_size_in_bytes - plan.alias_size_in_bytes for plan in plans)
-    planned = outputs + max(plan.temp_size_in_bytes for plan in plans)
-    before = _gpu_stats()
-    runner.rehearse(largest_only=True)
-    peak = _gpu_stats()["peak_bytes_in_use"]
-    return max(planned, peak - before["bytes_in_use"] if peak > before["peak_bytes_in_use"] else 0)

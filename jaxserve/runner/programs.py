@@ -2,6 +2,8 @@
 
 import functools
 import os
+import threading
+import time
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -18,6 +20,9 @@ _GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_command_buffer_scheduling_mode": "SERIALIZE",
 }
 
+# Lowering holds the GIL, and XLA does not. In turn, the first program reaches XLA at once; all together, none would
+# until the last did, and the threads that read weights would starve.
+_lowering = threading.Lock()
 _compiles = 0
 
 
@@ -40,6 +45,10 @@ class Program:
     Unlike with `jax.jit`, other shapes raise and never compile again.
     """
 
+    # For the whole process. What came from the store is not counted.
+    built = 0
+    lowering_seconds = 0.0
+
     def __init__(
         self, function: Callable[..., Any], store: ProgramStore | None, *, donate: tuple[str, ...] = (), **fixed: Any
     ) -> None:
@@ -60,7 +69,12 @@ class Program:
             key = self._store.key(self._name, variant, jax.tree.map(lambda x: (x.shape, x.dtype.name), args))
             if stored := self._store.load(key):
                 return stored
-        compiled = self._jitted.lower(variant, *args).compile(_GPU_OPTIONS if jax.default_backend() == "gpu" else None)
+        with _lowering:
+            began = time.monotonic()
+            lowered = self._jitted.lower(variant, *args)
+            Program.built += 1
+            Program.lowering_seconds += time.monotonic() - began
+        compiled = lowered.compile(_GPU_OPTIONS if jax.default_backend() == "gpu" else None)
         if self._store:
             self._store.save(key, compiled)
         return compiled
@@ -78,7 +92,7 @@ class Call(NamedTuple):
 
 
 def compile_all(calls: Iterable[Call]) -> list[jax.stages.Compiled]:
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "jaxserve-compile")
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) + 1, "jaxserve-compile")
     try:
         return list(pool.map(lambda call: call.program.compile(call.variant, *call.args), calls))
     finally:

@@ -1,16 +1,19 @@
 """Keeps compiled programs on disk, so that a later start neither traces nor compiles them."""
 
 import hashlib
-import importlib.metadata
+import importlib
 import logging
 import os
 import pickle
 import platform
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import flax
 import jax
+import jaxlib
 from jax.experimental import serialize_executable
 
 from jaxserve.errors import InvalidInputError
@@ -80,10 +83,12 @@ def _sealed(key: str, body: bytes) -> bytes:
 def _surroundings() -> list[Any]:
     """All that a program depends on, beside the model and its own arguments."""
     device = jax.devices()[0]
-    packages = ((package.name or "", package.version) for package in importlib.metadata.distributions())
+    # These folders are named for a package and its version. Reading every package's metadata can take a second.
+    packages = {path.name for folder in sys.path for path in Path(folder).glob("*.dist-info")}
     return [
         _SOURCE,
-        sorted({package for package in packages if package[0].startswith(("jax", "flax", "nvidia"))}),
+        sorted(package for package in packages if package.startswith(("jax", "flax", "nvidia"))),
+        (jax.__version__, jaxlib.__version__, flax.__version__),  # however they were installed
         (platform.python_version(), device.client.platform_version, device.device_kind),
         getattr(device, "core_count", None) or platform.node(),  # a CPU's code is for that very CPU
         os.environ.get("XLA_FLAGS"),

@@ -82,6 +82,7 @@ class Supervisor:
 def run_process(main: Callable[[Supervisor, EngineOptions, list[socket.socket]], None]) -> NoReturn:
     """The life of a supervised process, whose one argument is its socket to the supervisor."""
     log_to_stderr()
+    sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would spend seconds importing it
     supervisor, status = Supervisor(int(sys.argv[1])), 1
     try:
         if isinstance(start := supervisor.next_order(), Start):

@@ -1,26 +1,38 @@
 """The process that owns the device: it loads the model, compiles every step and runs the step loop."""
 
 import gc
+import logging
 import os
 import socket
 import threading
+import time
 
 from jaxserve.config import EngineOptions
 from jaxserve.engine import intake
 from jaxserve.engine.loop import StepLoop
 from jaxserve.server.control import Loaded, Supervisor, run_process
 
+logger = logging.getLogger("jaxserve")
+
 
 def main(supervisor: Supervisor, options: EngineOptions, front_ends: list[socket.socket]) -> None:
     threading.Thread(target=_exit_if_orphaned, args=(supervisor,), daemon=True).start()
 
+    gc.disable()  # collections would take a quarter of the time that lowering takes
+    began = time.monotonic()
+
     from jaxserve.engine.core import Engine  # imports JAX
 
-    engine = Engine(options, intake.tokenizer_for(options))
+    imported, tokenizer = time.monotonic(), intake.tokenizer_for(options)
+    logger.info(
+        "Before the start: JAX's import %.1f s, tokenizer %.1f s", imported - began, time.monotonic() - imported
+    )
+    engine = Engine(options, tokenizer)
     engine.warm_up()
     # Compiling leaves so many objects that a full collection would hold up a step.
     gc.collect()
     gc.freeze()
+    gc.enable()
     supervisor.report(Loaded(engine.info))
     StepLoop(engine, front_ends, options.max_queued_requests).run()
     threading.Event().wait()  # the supervisor ends this process, and would take an earlier exit for a failure

@@ -13,6 +13,8 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.models import load_config, load_model
+from jaxserve.models.loading import open_model
+from jaxserve.runner.forward import Weights
 from tests.checkpoints import CONFIG, shard, write_json, write_tiny_llama
 from tests.models.stepping import logits_of
 
@@ -244,3 +246,11 @@ def test_dummy_weights_need_only_the_configuration(tmp_path):
     assert np.isfinite(logits).all()
     assert 0.5 < logits.std() < 2
     assert len(set(logits.argmax(axis=1))) > 5
+
+
+@pytest.mark.parametrize(("load_format", "quantization"), [("auto", None), ("auto", "int4"), ("dummy", "fp8_static")])
+def test_the_outline_has_the_shapes_of_the_weights(tmp_path, load_format, quantization):
+    unread = open_model(write_tiny_llama(tmp_path), load_format=load_format, quantization=quantization)
+    outline, loaded = Weights(unread.outline()), Weights(unread.load())
+    assert outline.structure == loaded.structure
+    assert [(x.shape, x.dtype) for x in outline.arrays] == [(x.shape, x.dtype) for x in loaded.arrays]

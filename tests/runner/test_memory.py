@@ -4,10 +4,17 @@ import jax
 import pytest
 
 from jaxserve import LLM, SamplingParams
+from jaxserve.config import EngineOptions
+from jaxserve.engine.start import fill_compile_cache, start
+from jaxserve.models.loading import Unread
+from jaxserve.runner import memory
 from jaxserve.runner.memory import GIB, spare_bytes
+from jaxserve.runner.programs import Program
 from tests.checkpoints import write_tiny_llama
+from tests.references import load_reference
 
-CARD = 80 * GIB
+CARD, MIB = 80 * GIB, 2**20
+CASE = load_reference("tiny")["cases"][0]
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +57,59 @@ def test_a_length_that_was_not_given_is_lowered_aloud(tiny, caplog):
 def test_a_cache_past_the_machine_is_refused(tiny):
     with pytest.raises(ValueError, match=r"kv_cache_tokens of 2000000000 needs .* tokens would fit"):
         LLM(tiny, kv_cache_tokens=2_000_000_000)
+
+
+class Card:
+    """Stands in for a GPU's allocator: 12 MiB more than the slack, of which the weights take `weights`."""
+
+    def __init__(self, monkeypatch, *, weights=0, guess=None):
+        self.used, load = 0, Unread.load
+
+        def loaded(unread):
+            self.used = weights
+            return load(unread)
+
+        monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "1")
+        monkeypatch.setattr(Unread, "load", loaded)
+        monkeypatch.setattr(memory, "on_gpu", lambda: True)
+        monkeypatch.setattr(memory, "ROUNDING_BYTES", 0)
+        monkeypatch.setattr(
+            memory, "device_stats", lambda: {"bytes_limit": GIB // 2 + 12 * MIB, "bytes_in_use": self.used}
+        )
+        if guess is not None:
+            monkeypatch.setattr(memory, "guess_step_bytes", lambda *_, **__: guess)
+
+
+SMALL = {"gpu_memory_utilization": 1, "max_num_seqs": 2, "max_num_batched_tokens": 2, "dtype": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("card", "least", "most", "again"),
+    [({"guess": 2 * MIB}, 5, 6, False), ({"weights": 10 * MIB}, 0.2, 2, True), ({"guess": GIB}, 6, 8, False)],
+)
+def test_a_guess_of_the_memory_is_confirmed_or_corrected(tiny, monkeypatch, caplog, card, least, most, again):
+    Card(monkeypatch, **card)
+    with caplog.at_level(logging.INFO, "jaxserve"), LLM(tiny, **SMALL) as llm:
+        assert least * MIB < memory.size_of(llm._engine._runner.forward.cache) < most * MIB
+        assert ("compiled again for a smaller cache" in caplog.text) == again
+        (result,) = llm.generate(CASE["prompt_token_ids"], SamplingParams(temperature=0, max_tokens=32))
+    assert result.outputs[0].token_ids == CASE["token_ids"]
+
+
+def test_weights_that_leave_no_room_are_refused_before_they_load(tiny, monkeypatch):
+    card = Card(monkeypatch, weights=1)
+    with pytest.raises(ValueError, match="no memory is left for the cache"):
+        LLM(tiny, **SMALL | {"gpu_memory_utilization": 0.5})
+    assert not card.used
+
+
+def test_a_compile_cache_is_filled_without_the_weights(tiny, monkeypatch, tmp_path):
+    card, options = Card(monkeypatch, weights=1), EngineOptions(model=str(tiny), compile_cache_dir=tmp_path, **SMALL)
+    fill_compile_cache(options, None)
+    assert not card.used
+    built = Program.built
+    start(options, None, warm=True)
+    assert Program.built == built
 
 
 @pytest.mark.gpu
