@@ -25,10 +25,10 @@ _NVIDIA_DRIVER = "/dev/nvidiactl"
 class Engine:
     """Takes requests that `intake` has checked. One thread may use it at a time."""
 
-    def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False) -> None:
         _show_log()
         _warn_of_unused_gpu()
-        runner, self.info = start(options, tokenizer)
+        runner, self.info = start(options, tokenizer, warm=warm)
         self._runner: Runner | None = runner
         self._pending: Launched | None = None
         self._compiles_at_ready = compiles_so_far()

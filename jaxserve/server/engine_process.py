@@ -27,8 +27,7 @@ def main(supervisor: Supervisor, options: EngineOptions, front_ends: list[socket
     logger.info(
         "Before the start: JAX's import %.1f s, tokenizer %.1f s", imported - began, time.monotonic() - imported
     )
-    engine = Engine(options, tokenizer)
-    engine.warm_up()
+    engine = Engine(options, tokenizer, warm=True)
     # Compiling leaves so many objects that a full collection would hold up a step.
     gc.collect()
     gc.freeze()

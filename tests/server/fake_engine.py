@@ -23,7 +23,7 @@ def release(folder):
 
 
 class Engine:
-    def __init__(self, options, tokenizer):
+    def __init__(self, options, tokenizer, *, warm):
         self.folder = Path(options.model)
         self.info = EngineInfo(
             model=options.model,
@@ -39,8 +39,6 @@ class Engine:
             kv_cache_tokens=16 * PAGES,
         )
         self.live, self.made = {}, {}
-
-    def warm_up(self):
         if (self.folder / "fail-start").exists():
             raise MemoryError("the card is full\nand this line is not shown")
         if (self.folder / "stall-start").exists():
