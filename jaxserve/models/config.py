@@ -60,7 +60,7 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
     _check_supported(checkpoint.name, raw)
     quantization = manifest.quantization if manifest else _read_quantization(checkpoint.name, raw)
     try:
-        return _parse(raw, checkpoint.read_json("generation_config.json") or {}, quantization)
+        return parse_config(raw, checkpoint.read_json("generation_config.json") or {}, quantization)
     except InvalidInputError as error:
         raise CheckpointError(
             f"The configuration of {checkpoint.name} cannot be used: {error}. See its config.json."
@@ -112,7 +112,7 @@ def _read_group(group: object) -> str | None:
     return None
 
 
-def _parse(raw: dict[str, Any], generation: dict[str, Any], quantization: str | None) -> ModelConfig:
+def parse_config(raw: dict[str, Any], generation: dict[str, Any], quantization: str | None) -> ModelConfig:
     """Has the defaults of transformers' LlamaConfig, which takes seconds to import and lets unsupported values by."""
     raw = {key: value for key, value in raw.items() if value is not None}
     sizes = {ours: checks.integer(theirs, raw.get(theirs), 1) for ours, theirs in _SIZES.items()}

@@ -73,7 +73,7 @@ class Unread:
         return llama.Llama(self.config, weights, self.quantization)
 
     def load(self) -> llama.Llama:
-        weights = _stored_weights(self.source, self.dtype) if self.source else self._random_weights()
+        weights = stored_weights(self.source, self.dtype) if self.source else self._random_weights()
         return llama.Llama(self.config, weights, self.quantization)
 
     def _weight_shape(self, shape: tuple[int, ...], quantized: bool) -> Any:
@@ -95,8 +95,8 @@ class Unread:
         }
         # Compiled side by side, but run one at a time, since temporaries would leave holes between the weights.
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda kind: _random_weight.lower(0, *kind).compile(), set(kinds.values())))
-        return {name: _random_weight(seed, *kind) for seed, (name, kind) in enumerate(kinds.items())}
+            list(pool.map(lambda kind: random_weight.lower(0, *kind).compile(), set(kinds.values())))
+        return {name: random_weight(seed, *kind) for seed, (name, kind) in enumerate(kinds.items())}
 
 
 def open_model(
@@ -128,7 +128,7 @@ def open_model(
     return Unread(config, jnp.dtype(dtype), quantization, source)
 
 
-def _stored_weights(source: Source, dtype: jnp.dtype) -> dict[str, Array | Quantized]:
+def stored_weights(source: Source, dtype: jnp.dtype) -> dict[str, Array | Quantized]:
     """Stacks, converts and quantises on the host, so that the device holds nothing but the finished weights."""
     device = jax.config.jax_default_device  # a setting of the calling thread
 
@@ -153,7 +153,7 @@ def _stack(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _random_weight(seed: int, shape: tuple[int, ...], dtype: jnp.dtype, quantization: str | None) -> Array | Quantized:
+def random_weight(seed: int, shape: tuple[int, ...], dtype: jnp.dtype, quantization: str | None) -> Array | Quantized:
     if quantization is None:
         return _random(seed, shape, dtype)
     fields = quant.quantize(quantization, _random(seed, shape, jnp.dtype(jnp.float32)))
