@@ -3,7 +3,9 @@
 from jaxserve.engine.async_llm import AsyncLLM
 from jaxserve.engine.llm import LLM
 from jaxserve.errors import CheckpointError, EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
-from jaxserve.request import CompletionOutput, Logprob, RequestOutput, SamplingParams
+from jaxserve.params import SamplingParams
+from jaxserve.request import CompletionOutput, Logprob, RequestOutput
+from jaxserve.watermark import detect_watermark
 
 __version__ = "0.1.0"
 
@@ -19,4 +21,5 @@ __all__ = [
     "OverloadedError",
     "RequestOutput",
     "SamplingParams",
+    "detect_watermark",
 ]

@@ -19,7 +19,8 @@ from jaxserve.config import EngineOptions, flag
 from jaxserve.convert import convert
 from jaxserve.engine.async_llm import AsyncLLM
 from jaxserve.errors import CheckpointError, EngineStoppedError, GenerationError, InvalidInputError
-from jaxserve.request import RequestOutput, SamplingParams
+from jaxserve.params import DEFAULTS, SamplingParams
+from jaxserve.request import RequestOutput
 from jaxserve.server import control, supervisor
 from jaxserve.server.options import ServerOptions
 
@@ -31,26 +32,13 @@ app.add_typer(bench, name="bench", help="Measure throughput and latency.")
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.", metavar="MODEL")]
 
-_SAMPLING_HELP = {
-    "max_tokens": "Most tokens to generate.",
-    "min_tokens": "Tokens to generate before any stop counts.",
-    "temperature": "0 is greedy.",
-    "top_k": "Sample among this many of the likeliest tokens; 0 is off.",
-    "top_p": "Sample among the likeliest tokens that add up to this probability.",
-    "min_p": "Drop tokens less likely than this share of the likeliest.",
-    "repetition_penalty": "Above 1, discourages the tokens of the prompt and the output.",
-    "frequency_penalty": "Taken from a token's logit for each time it was generated.",
-    "presence_penalty": "Taken from a token's logit once it was generated.",
-    "logit_bias": "TOKEN_ID=BIAS, added to that token's logit. May be repeated.",
-    "seed": "Makes sampling repeatable.",
-    "stop": "Text that ends the output. May be repeated.",
-    "stop_token_ids": "A token that ends the output. May be repeated.",
-    "ignore_eos": "Go on past the model's end tokens.",
-    "include_stop_str_in_output": "Keep the stop in the text.",
-    "skip_special_tokens": "Leave special tokens out of the text.",
-    "logprobs": "Score each token and this many of the likeliest. Needs --json.",
+_REPEATED_FLAGS = {
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "dry_sequence_breaker_ids"), list[int] | None),
+    **dict.fromkeys(("stop", "logit_bias", "bad_words", "bad_words_ids", "dry_sequence_breakers"), list[str] | None),
+    "logits_processors": list[str] | None,
 }
-_REPEATED_FLAGS = {"stop": list[str] | None, "stop_token_ids": list[int] | None, "logit_bias": list[str] | None}
+# What only the whole result can show.
+_JSON_ONLY = ("logprobs", "prompt_logprobs", "prompt_logits", "output_logits", "n")
 _SERVER_ONLY = ("skip_tokenizer_init", "max_queued_requests")  # of no use to one text prompt at a time
 # JAX refuses to start with both set.
 _MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -58,19 +46,24 @@ _MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 def _flags(options: type, *, without: tuple[str, ...] = (), **defaults: object) -> Iterator[inspect.Parameter]:
     """A flag for each field of a dataclass that has a default."""
-    types = get_type_hints(options) | _REPEATED_FLAGS
+    types = get_type_hints(options) | _REPEATED_FLAGS | {"early_stopping": str}
     for field in dataclasses.fields(options):
         if field.default is dataclasses.MISSING or field.name in without:
             continue
-        text = field.metadata.get("help") or _SAMPLING_HELP[field.name]
+        text = field.metadata["help"] + (" May be repeated." if field.name in _REPEATED_FLAGS else "")
         # A switch that is off by default needs no --no- form.
-        names = [flag(field.name)] if field.default is False else []
+        names = [flag(field.name)] if field.default is False and types[field.name] is bool else []
         yield inspect.Parameter(
             field.name,
             inspect.Parameter.KEYWORD_ONLY,
             default=defaults.get(field.name, field.default),
             annotation=Annotated[types[field.name], typer.Option(*names, help=text)],
         )
+
+
+def _sampling_flags(*without: str, max_tokens: int) -> Iterator[inspect.Parameter]:
+    without = (*without, "logits_processors")  # the engine's flag of that name switches them on too
+    return _flags(SamplingParams, without=without, max_tokens=max_tokens, early_stopping="false")
 
 
 def _command(
@@ -102,7 +95,7 @@ def _engine_options(model: str, flags: Mapping[str, Any]) -> EngineOptions:
     return options
 
 
-def _sampling_params(flags: Mapping[str, Any]) -> SamplingParams:
+def _sampling_params(flags: Mapping[str, Any], options: EngineOptions) -> SamplingParams:
     biases = {}
     for entry in flags["logit_bias"] or ():
         token, _, bias = entry.partition("=")
@@ -110,7 +103,18 @@ def _sampling_params(flags: Mapping[str, Any]) -> SamplingParams:
             biases[int(token)] = float(bias)
         except ValueError:
             checks.refuse("--logit-bias", "TOKEN_ID=BIAS", entry)
-    return SamplingParams(**_fields(SamplingParams, {**flags, "logit_bias": biases or None}))
+    try:
+        words = [[int(token) for token in word.split(",")] for word in flags["bad_words_ids"] or ()]
+    except ValueError:
+        checks.refuse("--bad-words-ids", "ID,ID,...", flags["bad_words_ids"])
+    parsed = {
+        "logit_bias": biases or None,
+        "bad_words_ids": words or None,
+        "early_stopping": {"true": True, "false": False}.get(flags["early_stopping"].lower(), flags["early_stopping"]),
+        "logits_processors": list(options.logits_processors or ())
+        or None,  # there is no other request to keep them for
+    }
+    return SamplingParams(**_fields(SamplingParams, {**flags, **parsed}))
 
 
 @contextlib.contextmanager
@@ -160,7 +164,7 @@ def serve(model: Model, **flags: Any) -> None:
     supervisor.serve(_engine_options(model, flags), ServerOptions(**_fields(ServerOptions, flags)))
 
 
-@_command(_flags(SamplingParams, max_tokens=128), _flags(EngineOptions, without=_SERVER_ONLY))
+@_command(_sampling_flags(max_tokens=128), _flags(EngineOptions, without=_SERVER_ONLY))
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(help="The text to continue, with no chat template.", metavar="PROMPT")],
@@ -168,31 +172,33 @@ def generate(
     **flags: Any,
 ) -> None:
     """Continue a prompt."""
-    options, params = _engine_options(model, flags), _sampling_params(flags)
+    options = _engine_options(model, flags)
+    params = _sampling_params(flags, options)
     checks.text("prompt", prompt, checks.INT32_MAX)
     if as_json:
         from jaxserve.engine.llm import LLM
 
         with LLM(**vars(options)) as batch:
             (result,) = batch.generate([prompt], params)
-        print(json.dumps(dataclasses.asdict(result)))
+        print(json.dumps(dataclasses.asdict(result), default=lambda logits: logits.tolist()))
         if result.outputs[0].finish_reason == "error":  # its cause is in the log
             raise typer.Exit(1)
-    elif params.logprobs is not None:
-        raise InvalidInputError("--logprobs needs --json")
+    elif asked := [name for name in _JSON_ONLY if getattr(params, name) != DEFAULTS[name]]:
+        raise InvalidInputError(f"{flag(asked[0])} needs --json")
     else:
         with _streaming(options) as (llm, runner):
             runner.run(_show(llm.generate(prompt, params)))
 
 
-@_command(_flags(SamplingParams, without=("logprobs",), max_tokens=1024), _flags(EngineOptions, without=_SERVER_ONLY))
+@_command(_sampling_flags(*_JSON_ONLY, max_tokens=1024), _flags(EngineOptions, without=_SERVER_ONLY))
 def chat(
     model: Model,
     system_prompt: Annotated[str | None, typer.Option(help="The conversation's system message.")] = None,
     **flags: Any,
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-D ends."""
-    options, params = _engine_options(model, flags), _sampling_params(flags)
+    options = _engine_options(model, flags)
+    params = _sampling_params(flags, options)
     history = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
     with _streaming(options) as (llm, runner):
         for line in _typed_lines():

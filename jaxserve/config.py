@@ -2,11 +2,13 @@
 
 import difflib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from jaxserve import checks
 from jaxserve.errors import InvalidInputError
+from jaxserve.params import MAX_PROCESSORS
 
 POLICIES = ("max_utilization", "guaranteed_no_evict")
 QUANTIZATIONS = ("fp8", "fp8_static", "int8", "int4", "int4_g128")
@@ -55,6 +57,8 @@ class EngineOptions:
     )
     compile_cache_dir: str | None = option(None, "A folder to keep compiled programs in, for a quicker next start.")
     max_queued_requests: int = option(4096, "Most requests waiting to run. A server or AsyncLLM refuses more.")
+    # Once checked, a mapping from name to function or "module:function". Only strings reach a server's processes.
+    logits_processors: Any = field(default=None, metadata={"help": "MODULE:FUNCTION of a logits processor."})
 
     def __post_init__(self) -> None:
         plain: dict[str, object] = {
@@ -79,6 +83,8 @@ class EngineOptions:
                 )
         for name in ("skip_tokenizer_init", "trust_remote_code", "enable_prefix_caching"):
             plain[name] = checks.boolean(name, getattr(self, name))
+        if self.logits_processors is not None:
+            plain["logits_processors"] = _named_processors(self.logits_processors)
         if self.dtype in ("half", "float"):  # as vLLM spells them
             plain["dtype"] = "float16" if self.dtype == "half" else "float32"
         for name, value in plain.items():
@@ -93,6 +99,22 @@ class EngineOptions:
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise InvalidInputError("tokenizer cannot be given with skip_tokenizer_init")
         checks.no_remote_code(self.trust_remote_code)
+
+
+def _named_processors(given: Any) -> dict[str, Any]:
+    """Those in a list are named after their functions."""
+    named = {}
+    for key in checks.items("logits_processors", given, MAX_PROCESSORS):
+        if isinstance(given, Mapping):
+            name, source = key, given[key]
+        else:
+            name, source = key.rpartition(":")[2] if isinstance(key, str) else getattr(key, "__name__", None), key
+        if not (callable(source) or isinstance(source, str)):
+            checks.refuse("each of logits_processors", 'a function or "module:function"', source)
+        if checks.text("each name in logits_processors", name, 256) in named:
+            raise InvalidInputError(f"logits_processors has two that are named {name!r}")
+        named[name] = source
+    return named
 
 
 def engine_options(model: str | os.PathLike[str], keywords: dict[str, Any]) -> EngineOptions:
@@ -120,6 +142,7 @@ class EngineInfo:
     max_num_batched_tokens: int
     block_size: int
     kv_cache_tokens: int
+    logits_processors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,11 +44,13 @@ def test_every_option_is_a_flag(command, wanted):
 
 def test_generate_equals_transformers(model):
     case = json.loads((ROOT / "tests/references/tiny.json").read_text())["cases"][0]
-    sampling = ["--temperature=0", "--max-tokens=32", "--logprobs=0", "--json"]
+    sampling = ["--temperature=0", "--max-tokens=32", "--logprobs=0", "--json", "--output-logits"]
+    sampling += ["--bad-words-ids=3,4", "--bad-words=zq", "--early-stopping=false"]
     done = run("generate", model, case["prompt"], *sampling, *SMALL_ENGINE, fake=False)
     assert done.returncode == 0, done.stderr
     (output,) = json.loads(done.stdout)["outputs"]
     assert (output["text"], output["token_ids"]) == (case["text"], case["token_ids"])
+    assert [row.index(max(row)) for row in output["logits"]] == case["token_ids"]
     assert output["cumulative_logprob"] == pytest.approx(sum(case["logprobs"]), abs=0.01)
 
 
@@ -83,6 +85,7 @@ def test_ctrl_c_stops_cleanly(model):
         (["generate", "a", "--temperature=nan"], "temperature"),
         (["generate", "a", "--logit-bias=5"], "--logit-bias"),
         (["generate", "a", "--logprobs=1"], "--json"),
+        (["generate", "a", "--n=2"], "--n needs --json"),
         (["generate", ""], "prompt"),
         (["generate", "a"], "tokenizer.json"),
         (["chat", "--trust-remote-code"], "trust_remote_code"),

@@ -14,7 +14,7 @@ from tests.conftest import SMOLLM
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/architecture.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/architecture.md", "docs/decoding.md"])
 def test_examples_run(page, tmp_path):
     model = f'"{write_tiny_llama(tmp_path)}", kv_cache_tokens=512, max_num_batched_tokens=2'
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -8,11 +8,24 @@ import socket
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from jaxserve.config import EngineInfo, EngineStats
 from jaxserve.engine import intake
-from jaxserve.engine.loop import Abort, AskStats, Failed, FromLoop, Link, Message, Refused, Stats, Stepped, Submit
+from jaxserve.engine.loop import (
+    Abort,
+    AbortChoice,
+    AskStats,
+    Failed,
+    FromLoop,
+    Link,
+    Message,
+    Refused,
+    Stats,
+    Stepped,
+    Submit,
+)
 from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
 from jaxserve.request import Event, Request, RequestOutput, SamplingParams
@@ -25,6 +38,12 @@ _INLINE_LENGTH = 2048  # characters or ids that take about a millisecond
 async def off_loop_if_long[T](work: Callable[[], T], source: object) -> T:
     """Runs `work` in a thread if what it reads is long enough to hold up other streams."""
     return await asyncio.to_thread(work) if _length(source) > _INLINE_LENGTH else work()
+
+
+def _texts(prompt: object, params: SamplingParams) -> object:
+    """All that checking a request will tokenise."""
+    words = [*(getattr(params, "bad_words", None) or ()), *(getattr(params, "dry_sequence_breakers", None) or ())]
+    return {"prompt": prompt, "words": "".join(words)} if words else prompt
 
 
 def _length(source: object) -> int:
@@ -43,7 +62,8 @@ def _length(source: object) -> int:
 class Stream:
     """One request's results. Iterating gives all that is new each time; leaving the `with` block cancels."""
 
-    def __init__(self, transcript: Transcript, withdraw: Callable[[], None], unread: set["Stream"]) -> None:
+    def __init__(self, transcript: Transcript, withdraw: Callable[..., None], unread: set["Stream"]) -> None:
+        """`withdraw` aborts the request, or the choice whose index it is given."""
         self._transcript, self._withdraw, self._unread = transcript, withdraw, unread
         self._error: Exception | None = None
         self._done = False
@@ -93,15 +113,15 @@ class Stream:
         transcript = self._transcript
         if event.finish_reason == "error":
             return self.fail(GenerationError(event.error))
-        transcript.add(event)
-        if transcript.finish_reason:
-            if not event.finish_reason:  # a stop string, of which the engine knows nothing
-                self._withdraw()
+        if transcript.add(event) and not transcript.finished:  # a stop string, of which the engine knows nothing
+            self._withdraw(event.index)
+        if transcript.finished:
+            self._withdraw()
             self._wake()
         elif self._reader is None:
-            if transcript.untaken_tokens >= MAX_BUFFERED_TOKENS:
+            if transcript.untaken_tokens >= MAX_BUFFERED_TOKENS * transcript.size:
                 self.fail(OverloadedError(f"the stream's reader fell {MAX_BUFFERED_TOKENS} tokens behind"))
-        elif not self._reader_wants_all:
+        elif not self._reader_wants_all and transcript.untaken_tokens:
             self._wake()
 
     def fail(self, error: Exception) -> None:
@@ -111,7 +131,7 @@ class Stream:
 
     @property
     def _ended(self) -> bool:
-        return self._error is not None or self._transcript.finish_reason is not None
+        return self._error is not None or self._transcript.finished
 
     async def _wait(self) -> None:
         self._reader = asyncio.get_running_loop().create_future()
@@ -157,7 +177,8 @@ class EngineClient:
         self, prompt: intake.Prompt, params: SamplingParams, *, request_id: str = "-", priority: int = 0
     ) -> Stream:
         """Submits a request. `request_id` only labels its results: the engine knows it by an id of this client's."""
-        return self._submit(*await self.prepare(lambda: self._check(prompt, params, request_id, priority), prompt))
+        check = partial(self._check, prompt, params, request_id, priority)
+        return self._submit(*await self.prepare(check, _texts(prompt, params)))
 
     async def open_chat(
         self,
@@ -171,16 +192,16 @@ class EngineClient:
         """Like `open`, for the assistant's next turn."""
 
         def check() -> tuple[Request, Transcript]:
-            limit = self.info.max_model_len
+            limit = intake.text_limit(self.info, params)
             ids = intake.require(self.tokenizer, "messages").encode_chat(messages, max_model_len=limit)
-            if len(ids) >= limit:  # intake would blame a field that the caller never gave
+            if limit and len(ids) >= limit:  # intake would blame a field that the caller never gave
                 raise InvalidInputError(
                     f"messages have {len(ids)} tokens, but at most {limit - 1} fit: "
                     f"max_model_len is {limit}, the output included"
                 )
             return self._check({"prompt_token_ids": ids, "cache_salt": cache_salt}, params, request_id, priority)
 
-        return self._submit(*await self.prepare(check, messages))
+        return self._submit(*await self.prepare(check, _texts(messages, params)))
 
     async def prepare[T](self, work: Callable[[], T], source: object) -> T:
         """Does a caller's text work on `source`, which takes a place in the queue while it lasts."""
@@ -233,7 +254,7 @@ class EngineClient:
         engine_id = next(self._engine_ids)
         self._unsent[engine_id] = Submit(replace(request, request_id=engine_id))
         self._flush()
-        stream = self._streams[engine_id] = Stream(transcript, lambda: self._withdraw(engine_id), self._unread)
+        stream = self._streams[engine_id] = Stream(transcript, partial(self._withdraw, engine_id), self._unread)
         return stream
 
     def _queue_is_full(self) -> OverloadedError:
@@ -270,8 +291,10 @@ class EngineClient:
             else:
                 self._loop.add_writer(self._link.fileno(), self._flush)
 
-    def _withdraw(self, engine_id: str) -> None:
-        if self._streams.pop(engine_id, None) and not self._unsent.pop(engine_id, None):
+    def _withdraw(self, engine_id: str, index: int | None = None) -> None:
+        if index is not None:
+            self._send(AbortChoice(engine_id, index))
+        elif self._streams.pop(engine_id, None) and not self._unsent.pop(engine_id, None):
             self._send(Abort(engine_id))
 
     def _receive(self) -> None:
@@ -293,7 +316,8 @@ class EngineClient:
     def _deliver(self, events: list[Event]) -> None:
         streams = self._streams
         for event in events:
-            stream = streams.pop(event.request_id, None) if event.finish_reason else streams.get(event.request_id)
+            last = event.finish_reason and not event.more
+            stream = streams.pop(event.request_id, None) if last else streams.get(event.request_id)
             if stream is not None:
                 try:
                     stream.add(event)

@@ -4,17 +4,20 @@ import logging
 import os
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
 import jax
 
 from jaxserve import scheduler
 from jaxserve.config import EngineOptions, EngineStats
+from jaxserve.engine.beams import BeamSearch
 from jaxserve.engine.start import start
 from jaxserve.errors import EngineStoppedError
 from jaxserve.request import Event, Request
 from jaxserve.runner.programs import compiles_so_far
 from jaxserve.runner.step import Launched, Runner
-from jaxserve.scheduler.step import commit_scored
+from jaxserve.scheduler import groups
+from jaxserve.scheduler.step import commit_scored, submit_any
 from jaxserve.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("jaxserve")
@@ -28,11 +31,12 @@ class Engine:
     def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False) -> None:
         _show_log()
         _warn_of_unused_gpu()
-        runner, self.info = start(options, tokenizer, warm=warm)
+        runner, info = start(options, tokenizer, warm=warm)
+        self.info = replace(info, logits_processors=tuple(options.logits_processors or ()))
         self._runner: Runner | None = runner
         self._pending: Launched | None = None
         self._compiles_at_ready = compiles_so_far()
-        info = self.info
+        self._searches: dict[str, BeamSearch] = {}
         self._state = scheduler.initial_state(
             scheduler.Limits(
                 num_pages=info.kv_cache_tokens // info.block_size,
@@ -62,10 +66,21 @@ class Engine:
 
     def submit(self, requests: Iterable[Request]) -> None:
         self._live_runner()
-        self._state = scheduler.submit(self._state, requests)
+        requests = list(requests)
+        self._state = submit_any(self._state, requests)
+        for request in requests:
+            if request.params.use_beam_search:
+                self._searches[request.request_id] = BeamSearch(request, self._state.limits)
 
     def abort(self, request_ids: Iterable[str]) -> None:
+        request_ids = list(request_ids)
         self._state = scheduler.abort(self._state, request_ids)
+        for request_id in request_ids:
+            self._searches.pop(request_id, None)
+
+    def abort_choice(self, request_id: str, index: int) -> None:
+        """Not for a beam."""
+        self._state = groups.abort_choice(self._state, request_id, index)
 
     def step(self) -> list[Event]:
         """Launches the next step, then waits for the one before it. If it raises, the engine is closed."""
@@ -76,6 +91,8 @@ class Engine:
             self._pending = runner.launch(plan) if plan.num_tokens else None
             if pending is not None:
                 self._state, events = commit_scored(self._state, pending.plan, *pending.wait())
+                if self._searches:
+                    events = self._search(events)
         except BaseException:  # the cache may have been donated to a step that never ran
             self.close()
             raise
@@ -103,6 +120,27 @@ class Engine:
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._runner = self._pending = None
+
+    def _search(self, events: list[Event]) -> list[Event]:
+        """Keeps the beams' events back, and puts the results of the searches that end in their place."""
+        passed, stepped = [], {}
+        for event in events:
+            if event.detail and event.detail.offers is not None:
+                search = stepped[event.request_id] = self._searches[event.request_id]
+                search.add(event)
+            else:
+                passed.append(event)
+                if event.error:
+                    self._searches.pop(event.request_id, None)
+        for name, search in stepped.items():
+            if not groups.all_beams_offered(self._state, name):
+                continue
+            if fork := search.advance():
+                self._state = groups.fork_beams(self._state, name, *fork)
+            else:
+                passed += search.results()
+                self.abort([name])
+        return passed
 
     def _live_runner(self) -> Runner:
         if self._runner is None:

@@ -83,10 +83,11 @@ class LLM:
         tokenizer = intake.require(self._tokenizer, "messages")
         several = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
-        prompts = []
+        prompts, params = [], _each("sampling_params", sampling_params, len(conversations))
         for index, conversation in enumerate(conversations):
             with _naming(index, len(conversations)):
-                prompts.append(tokenizer.encode_chat(conversation, max_model_len=self._engine.info.max_model_len))
+                limit = intake.text_limit(self._engine.info, params[index])
+                prompts.append(tokenizer.encode_chat(conversation, max_model_len=limit))
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
 
     def close(self) -> None:
@@ -118,14 +119,18 @@ class LLM:
                         }
                         engine.submit(window)
                     for event in engine.step():
-                        transcript = live[event.request_id]
-                        transcript.add(event)
-                        tokens += 1
+                        if (transcript := live.get(event.request_id)) is None:  # it ended earlier in this step
+                            continue
+                        if transcript.add(event) and not transcript.finished:  # a stop string in one of its choices
+                            engine.abort_choice(event.request_id, event.index)
+                        tokens += event.token_id is not None
                         if event.error:
                             logger.error("Request %s failed: %s", event.request_id, event.error)
-                        if transcript.finish_reason:
+                        if transcript.finished:
                             results[event.request_id] = live.pop(event.request_id).take()
-                            if not event.finish_reason:  # a stop string, of which the engine knows nothing
+                            if (
+                                event.more or not event.finish_reason
+                            ):  # a stop string, of which the engine knows nothing
                                 engine.abort([event.request_id])
                     progress.update(task, completed=len(results), tokens=tokens)
             finally:

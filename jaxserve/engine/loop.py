@@ -16,7 +16,7 @@ from jaxserve.request import Event, Request
 if TYPE_CHECKING:
     from jaxserve.engine.core import Engine
 
-_LENGTH = struct.Struct("<I")
+_LENGTH = struct.Struct("<Q")  # a step's logits may pass 4 GiB
 _READ_BYTES = 1 << 18  # from a client in one step: some 60,000 ids, which take a few milliseconds to hash
 
 
@@ -30,6 +30,13 @@ class Submit(Message):
 
 class Abort(Message):
     request_id: str
+
+
+class AbortChoice(Message):
+    """The request goes on until its last event, or an `Abort`."""
+
+    request_id: str
+    index: int
 
 
 class AskStats(Message):
@@ -56,7 +63,7 @@ class Failed(Message):
     reason: str
 
 
-type ToLoop = Submit | Abort | AskStats
+type ToLoop = Submit | Abort | AbortChoice | AskStats
 type FromLoop = Stepped | Refused | Stats | Failed
 
 
@@ -150,7 +157,8 @@ class StepLoop:
         owners = self._owners
         batches: defaultdict[Link | None, list[Event]] = defaultdict(list)
         for event in events:
-            owner = owners.pop(event.request_id, None) if event.finish_reason else owners.get(event.request_id)
+            last = event.finish_reason and not event.more
+            owner = owners.pop(event.request_id, None) if last else owners.get(event.request_id)
             batches[owner].append(event)
         for link, batch in batches.items():
             if link is not None:
@@ -177,6 +185,8 @@ class StepLoop:
                     case Abort(request_id):
                         if not arrivals.pop(request_id, None):
                             aborts.append(request_id)
+                    case AbortChoice(request_id, index):
+                        self._engine.abort_choice(request_id, index)
                     case AskStats():
                         askers.append(link)
         if live := [request_id for request_id in aborts if self._owners.pop(request_id, None)]:

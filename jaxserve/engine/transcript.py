@@ -1,6 +1,9 @@
-"""Turns one request's events into results: text, stop strings and logprobs."""
+"""Turns one request's events into results: text, stop strings, logprobs and the ranking of its choices."""
 
-from jaxserve.request import CompletionOutput, Event, FinishReason, Logprob, Request, RequestOutput
+import numpy as np
+
+from jaxserve.params import SamplingParams, group_size, is_ranked, scores_prompt
+from jaxserve.request import CompletionOutput, Detail, Event, FinishReason, Logprob, Request, RequestOutput, Scored
 from jaxserve.text.detokenize import TextStream
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -8,41 +11,115 @@ from jaxserve.text.tokenizer import Tokenizer
 class Transcript:
     """Gathers a request's events until `take` hands them over.
 
-    Stop strings are found here, so the engine does not know of them. When `add` leaves a transcript finished by an
-    event that was not the request's last, the caller aborts the request; later events are ignored.
+    Stop strings are found here, so the engine does not know of them. When one ends a choice, the caller aborts that
+    choice, or the request if the transcript is finished; later events are ignored.
     """
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None, prompt: str | None = None) -> None:
-        params = request.params
-        self.finish_reason: FinishReason | None = None
-        self.error: str | None = None
-        self._request, self._tokenizer, self._prompt = request, tokenizer, prompt
+        params = self._params = request.params
+        self.finished = False
+        self.size = group_size(params)
+        self._name, self._tokenizer, self._prompt = request.request_id, tokenizer, prompt
         self._prompt_token_ids = list(request.prompt_token_ids)
+        count = params.n if params.use_beam_search else self.size
+        self._choices = [_Choice(params, tokenizer, self._prompt_token_ids) for _ in range(count)]
+        self._open = count
+        self._ranked = is_ranked(params)
+        self._num_cached_tokens = self._untaken = 0
+        self._scored = 0 if scores_prompt(params) else len(self._prompt_token_ids)  # positions of the prompt
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = (
+            None if params.prompt_logprobs is None else [None]
+        )
+        self._prompt_logits: list[bytes] = []
+
+    @property
+    def untaken_tokens(self) -> int:
+        """Those that `take` would give. A ranked group's wait for its end, and any wait for the prompt's scores."""
+        return 0 if self._ranked or self._scored < len(self._prompt_token_ids) else self._untaken
+
+    def add(self, event: Event) -> bool:
+        """True if a stop string has ended the event's choice, which the engine still runs."""
+        if self.finished:
+            return False
+        if event.detail is not None and event.detail.prompt_count:
+            self._add_prompt(event.detail, self._scored - event.detail.prompt_start)
+            return False
+        if event.finish_reason in ("abort", "error"):
+            for choice in self._choices:
+                if not choice.finish_reason:
+                    choice.add(event)
+            self.finished = True
+            return False
+        choice, cut = self._choices[event.index], False
+        if not choice.finish_reason:
+            choice.add(event)
+            self._untaken += 1
+            self._num_cached_tokens = event.num_cached_tokens
+            if choice.finish_reason:
+                self._open -= 1
+                cut = not event.finish_reason
+        # A search may end with fewer outputs than were asked for.
+        self.finished = not self._open or (event.finish_reason is not None and not event.more)
+        return cut
+
+    def take(self) -> RequestOutput:
+        """What is new since the last call: the prompt's scores once, and the choices that have changed."""
+        choices, params = self._choices, self._params
+        if self._ranked and not params.use_beam_search:
+            choices = sorted(choices, key=_Choice.merit, reverse=True)[: params.n]
+        result = RequestOutput(
+            request_id=self._name,
+            prompt=self._prompt,
+            prompt_token_ids=self._prompt_token_ids,
+            outputs=[choice.take(index) for index, choice in enumerate(choices) if choice.has_news],
+            finished=self.finished,
+            num_cached_tokens=self._num_cached_tokens,
+            prompt_logprobs=self._prompt_logprobs,
+        )
+        if self._prompt_logits:
+            result.prompt_logits = _matrix(self._prompt_logits, self._scored)
+        self._untaken, self._prompt_logprobs, self._prompt_logits = 0, None, []
+        return result
+
+    def _add_prompt(self, detail: Detail, known: int) -> None:
+        """The first `known` positions came before, if the request was preempted."""
+        if self._scored == len(self._prompt_token_ids):
+            return
+        if self._prompt_logprobs is not None and detail.prompt_logprobs:
+            self._prompt_logprobs += [_logprobs(scored, self._tokenizer) for scored in detail.prompt_logprobs[known:]]
+        if detail.logits is not None:
+            self._prompt_logits.append(detail.logits[known * len(detail.logits) // detail.prompt_count :])
+        self._scored += max(detail.prompt_count - known, 0)
+
+
+class _Choice:
+    def __init__(self, params: SamplingParams, tokenizer: Tokenizer | None, prompt_token_ids: list[int]) -> None:
+        self.finish_reason: FinishReason | None = None
+        self.has_news = False
+        self._params, self._tokenizer = params, tokenizer
         self._stream: TextStream | None = None
         if tokenizer is not None:
             self._stream = TextStream(
                 tokenizer,
-                self._prompt_token_ids,
+                prompt_token_ids,
                 stop=params.stop or (),
                 include_stop=params.include_stop_str_in_output,
                 skip_special_tokens=params.skip_special_tokens,
             )
+        self._summed = params.logprobs is not None or is_ranked(params)
         self._stop_reason: int | str | None = None
-        self._num_cached_tokens = 0
         self._generated = 0
         self._cumulative_logprob = 0.0
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[dict[int, Logprob]] = []
+        self._logits: list[bytes] = []
 
-    @property
-    def untaken_tokens(self) -> int:
-        return len(self._token_ids)
+    def merit(self) -> float:
+        return self._cumulative_logprob / max(self._generated, 1) ** self._params.length_penalty
 
     def add(self, event: Event) -> None:
-        if self.finish_reason:
-            return
-        self.finish_reason, self.error = event.finish_reason, event.error
+        self.finish_reason, self.has_news = event.finish_reason, True
         if event.token_id is not None:
             self._add_token(event.token_id, event)
         if self._stream is None:
@@ -53,41 +130,42 @@ class Transcript:
             self.finish_reason, self._stop_reason = "stop", self._stream.stopped_by
 
     def _add_token(self, token: int, event: Event) -> None:
-        params = self._request.params
+        params = self._params
         self._generated += 1
         self._token_ids.append(token)
-        self._num_cached_tokens = event.num_cached_tokens
         if event.logprobs is not None:
             self._cumulative_logprob += event.logprobs[0][1]
-            self._logprobs.append({entry[0]: self._logprob(*entry) for entry in event.logprobs})
+            if params.logprobs is not None:
+                self._logprobs.append(_logprobs(event.logprobs, self._tokenizer))
+        if event.detail is not None and event.detail.logits is not None:
+            self._logits.append(event.detail.logits)
         is_end_token = event.finish_reason == "stop"
         if is_end_token and token in (params.stop_token_ids or ()):
             self._stop_reason = token
         if self._stream is not None and (not is_end_token or params.include_stop_str_in_output):
             self._pieces.append(self._stream.push(token, check_stops=self._generated > params.min_tokens))
 
-    def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
-        decoded = None if self._tokenizer is None else self._tokenizer.token_text(token)
-        return Logprob(logprob=logprob, rank=rank, decoded_token=decoded)
-
-    def take(self) -> RequestOutput:
-        """What is new since the last call."""
-        scored = self._request.params.logprobs is not None
+    def take(self, index: int) -> CompletionOutput:
         completion = CompletionOutput(
-            index=0,
+            index=index,
             text="".join(self._pieces),
             token_ids=self._token_ids,
-            logprobs=self._logprobs if scored else None,
-            cumulative_logprob=self._cumulative_logprob if scored else None,
+            logprobs=None if self._params.logprobs is None else self._logprobs,
+            cumulative_logprob=self._cumulative_logprob if self._summed else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            logits=_matrix(self._logits, len(self._logits)) if self._logits else None,
         )
-        self._pieces, self._token_ids, self._logprobs = [], [], []
-        return RequestOutput(
-            request_id=self._request.request_id,
-            prompt=self._prompt,
-            prompt_token_ids=self._prompt_token_ids,
-            outputs=[completion],
-            finished=self.finish_reason is not None,
-            num_cached_tokens=self._num_cached_tokens,
-        )
+        self._pieces, self._token_ids, self._logprobs, self._logits, self.has_news = [], [], [], [], False
+        return completion
+
+
+def _logprobs(scored: Scored, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    return {
+        token: Logprob(logprob=logprob, rank=rank, decoded_token=tokenizer.token_text(token) if tokenizer else None)
+        for token, logprob, rank in scored
+    }
+
+
+def _matrix(pieces: list[bytes], rows: int) -> np.ndarray:
+    return np.frombuffer(bytearray().join(pieces), np.float32).reshape(rows, -1)

@@ -3,7 +3,8 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 import grpc
@@ -17,7 +18,8 @@ from jaxserve.engine import intake
 from jaxserve.engine.client import MAX_BUFFERED_TOKENS, EngineClient, Stream, off_loop_if_long
 from jaxserve.engine.loop import describe
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
-from jaxserve.request import RequestOutput, SamplingParams
+from jaxserve.params import MAX_BAD_WORD_TOKENS, SamplingParams
+from jaxserve.request import Logprob, RequestOutput
 from jaxserve.v1 import inference_pb2 as pb
 
 logger = logging.getLogger("jaxserve")
@@ -39,6 +41,7 @@ _CODES = {
     EngineStoppedError: grpc.StatusCode.UNAVAILABLE,
     GenerationError: grpc.StatusCode.INTERNAL,
 }
+_EARLY_STOPPING: dict[int, object] = {pb.EARLY_STOPPING_TRUE: True, pb.EARLY_STOPPING_NEVER: "never"}
 
 type Context = grpc.aio.ServicerContext
 
@@ -119,12 +122,16 @@ class GrpcFrontEnd:
     async def _generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         with await self._open(request) as stream:
             result = await stream.whole()
-        return await off_loop_if_long(lambda: _response(result), result.outputs[0].logprobs)
+        return await off_loop_if_long(partial(_response, result), _scores(result))
 
     async def _generate_stream(self, request: pb.GenerateRequest, context: Context) -> None:
         with await self._open(request) as stream:
             async for result in stream:
-                await context.write(_response(result).SerializeToString())
+                if result.prompt_logprobs or len(result.outputs) > 1:
+                    response = await off_loop_if_long(partial(_response, result), _scores(result))
+                else:
+                    response = _response(result)
+                await context.write(response.SerializeToString())
 
     async def _open(self, request: pb.GenerateRequest) -> Stream:
         given = [name for name in ("prompt", "prompt_token_ids", "messages") if getattr(request, name)]
@@ -212,7 +219,14 @@ def _published(record: Any, kind: type[Message]) -> dict[str, Any]:
 
 def _sampling_params(message: pb.SamplingParams) -> SamplingParams:
     _refuse_unknown_fields(message)
-    return SamplingParams(**{field.name: value for field, value in message.ListFields()})
+    values = {field.name: value for field, value in message.ListFields()}
+    if message.early_stopping:
+        values["early_stopping"] = _EARLY_STOPPING.get(message.early_stopping, message.early_stopping)
+    if words := checks.items("bad_words_ids", message.bad_words_ids, MAX_BAD_WORD_TOKENS):
+        for word in words:
+            _refuse_unknown_fields(word)
+        values["bad_words_ids"] = [word.token_ids for word in words]
+    return SamplingParams(**values)
 
 
 def _messages(request: pb.GenerateRequest | pb.TokenizeRequest) -> list[dict[str, str]]:
@@ -226,6 +240,10 @@ def _response(result: RequestOutput) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
         num_prompt_tokens=len(result.prompt_token_ids), num_cached_tokens=result.num_cached_tokens
     )
+    for position in result.prompt_logprobs or ():
+        _fill(response.prompt_logprobs.add(), position or {})
+    if result.prompt_logits is not None:
+        response.prompt_logits = result.prompt_logits.tobytes()
     for output in result.outputs:
         message = response.outputs.add(
             index=output.index,
@@ -239,10 +257,21 @@ def _response(result: RequestOutput) -> pb.GenerateResponse:
         elif output.stop_reason is not None:
             message.stop_token_id = output.stop_reason
         for position in output.logprobs or ():
-            entries = message.logprobs.add().by_token_id
-            for token, scored in position.items():
-                entry = entries[token]
-                entry.logprob, entry.rank = scored.logprob, scored.rank
-                if scored.decoded_token is not None:
-                    entry.decoded_token = scored.decoded_token
+            _fill(message.logprobs.add(), position)
+        if output.logits is not None:
+            message.logits = output.logits.tobytes()
     return response
+
+
+def _fill(message: pb.PositionLogprobs, position: Mapping[int, Logprob]) -> None:
+    for token, scored in position.items():
+        entry = message.by_token_id[token]
+        entry.logprob, entry.rank = scored.logprob, scored.rank
+        if scored.decoded_token is not None:
+            entry.decoded_token = scored.decoded_token
+
+
+def _scores(result: RequestOutput) -> list[dict[int, Logprob]]:
+    """What makes a response slow to build."""
+    lists = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
+    return [position for positions in lists for position in positions or () if position]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int, Key, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray, UInt32
 
 # Below this, a temperature is greedy: dividing by it could overflow.
 GREEDY_BELOW = 1e-5
@@ -85,6 +85,14 @@ def truncate_short(
     above = jnp.where(best[:, None, :] > best[:, :, None], best_weights[:, None, :], 0).sum(axis=2)
     nucleus = jnp.where(above < jnp.maximum(top_p * total, 1)[:, None], best, jnp.inf).min(axis=1, keepdims=True)
     return jnp.where(kept & ((logits >= nucleus) | (top_p[:, None] >= 1)), logits, -jnp.inf)
+
+
+def heaviest(
+    merits: Float[Array, "rows vocab"], weights: Float[Array, "rows vocab"], target: Float[Array, " rows"]
+) -> Bool[Array, "rows vocab"]:
+    """The fewest tokens, best merit first, whose weights reach `target`; all, if they do not."""
+    order = _sortable(merits)
+    return order >= _highest_cut(order, weights, target)[:, None]
 
 
 def likeliest(

@@ -1,13 +1,14 @@
 """The model's part of a step, with the cache and the page table that live on the device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int32
+from jax import lax
+from jaxtyping import Array, Int32
 
 from jaxserve.models import make_batch
 from jaxserve.runner.batch import Fields, Layout
@@ -15,6 +16,7 @@ from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.store import ProgramStore
 
 _FEW, _MANY = _PAGE_CHANGES = 512, 32768  # in a call of the program that writes the page table
+_COPIES = 32  # pages in a call of the program that copies them
 
 
 class Samples(NamedTuple):
@@ -36,40 +38,55 @@ class Weights:
 
 class Forward:
     def __init__(
-        self, weights: Weights, cache: Any, store: ProgramStore | None, *, max_rows: int, max_pages: int
+        self, weights: Weights, cache: Any, store: ProgramStore | None, hidden: Array, *, max_rows: int, max_pages: int
     ) -> None:
         self.cache = cache
+        # The last step's states: those that are sampled from, padded to max_rows, then every token's. It has one shape,
+        # so that what reads it needs no program for each bucket.
+        self.hidden = hidden
+        # Each slot's token, kept for the pipeline's rows alone. As it is paged, it forks when they do.
+        self.history = jax.device_put(np.zeros((cache.num_pages, cache.page_size), np.int32))
         self._arrays = weights.arrays
-        self._table = jax.device_put(np.zeros((max_rows, max_pages), np.int32))
-        self._step = Program(_step, store, donate=("cache",), merge=weights.merge)
+        self.table = jax.device_put(np.zeros((max_rows, max_pages), np.int32))
+        self._step = Program(_step, store, donate=("cache", "hidden"), merge=weights.merge)
         self._set_pages = Program(_set_pages, store, donate=("table",))
+        self._copy = Program(_copy_pages, store, donate=("pools",))
 
     def set_pages(self, changes: Int32[np.ndarray, "changes 3"]) -> None:
         size = _FEW if len(changes) <= 4 * _FEW else _MANY
         for start in range(0, len(changes), size):
             padded, part = self._no_changes(size), changes[start : start + size]
             padded[: len(part)] = part
-            self._table = self._set_pages(size, self._table, padded)
+            self.table = self._set_pages(size, self.table, padded)
+
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        for start in range(0, len(pairs), _COPIES):
+            padded, part = self._no_copies(), pairs[start : start + _COPIES]
+            padded[: len(part)] = part
+            self.cache, self.history = self._copy(None, (self.cache, self.history), padded)
 
     def rehearse_pages(self) -> None:
+        self.copy_pages(self._no_copies().tolist())
         for size in _PAGE_CHANGES:
             self.set_pages(self._no_changes(size))
 
-    def run(
-        self, layout: Layout, packed: Int32[np.ndarray, " packed"], last: Int32[Array, " max_rows"]
-    ) -> tuple[Float[Array, "max_rows hidden"], Samples]:
-        """Gives the hidden states that are to be sampled from. Their shape is the same for every bucket."""
-        self.cache, hidden, samples = self._step(layout, self._arrays, self.cache, self._table, last, packed)
-        return hidden, samples
+    def run(self, layout: Layout, packed: Int32[np.ndarray, " packed"], last: Int32[Array, " max_rows"]) -> Samples:
+        state = self._arrays, self.cache, self.hidden, self.table
+        self.cache, self.hidden, samples = self._step(layout, *state, last, packed)
+        return samples
 
     def calls(self, layouts: list[Layout], last: Int32[Array, " max_rows"]) -> Iterator[Call]:
         for layout in layouts:
-            yield Call(self._step, layout, (self._arrays, self.cache, self._table, last, layout.idle()))
+            yield Call(self._step, layout, (self._arrays, self.cache, self.hidden, self.table, last, layout.idle()))
         for size in _PAGE_CHANGES:
-            yield Call(self._set_pages, size, (self._table, self._no_changes(size)))
+            yield Call(self._set_pages, size, (self.table, self._no_changes(size)))
+        yield Call(self._copy, None, ((self.cache, self.history), self._no_copies()))
+
+    def _no_copies(self) -> Int32[np.ndarray, "copies 2"]:
+        return np.full((_COPIES, 2), len(self.history), np.int32)
 
     def _no_changes(self, size: int) -> Int32[np.ndarray, "changes 3"]:
-        return np.full((size, 3), len(self._table), np.int32)
+        return np.full((size, 3), len(self.table), np.int32)
 
 
 def model_batch(
@@ -82,11 +99,25 @@ def model_batch(
 
 
 def _step(
-    layout: Layout, arrays: list[Array], cache: Any, table: Array, last: Array, packed: Array, *, merge: Any
+    layout: Layout,
+    arrays: list[Array],
+    cache: Any,
+    hidden: Array,
+    table: Array,
+    last: Array,
+    packed: Array,
+    *,
+    merge: Any,
 ) -> tuple[Any, Array, Samples]:
     fields = layout.unpack(packed)
-    hidden, cache = merge(arrays)(model_batch(fields, table, last, cache.page_size), cache)
-    return cache, hidden[fields.sample_indices], Samples(fields.sample_rows, fields.sample_positions)
+    states, cache = merge(arrays)(model_batch(fields, table, last, cache.page_size), cache)
+    hidden = lax.dynamic_update_slice(hidden, jnp.concatenate([states[fields.sample_indices], states]), (0, 0))
+    return cache, hidden, Samples(fields.sample_rows, fields.sample_positions)
+
+
+def _copy_pages(_: None, pools: Any, pairs: Array) -> Any:
+    copy = jax.jit(lambda pool, pairs: pool.at[pairs[:, 1]].set(pool[pairs[:, 0]], mode="drop"))  # traced once for all
+    return jax.tree.map(lambda pool: copy(pool, pairs), pools)
 
 
 def _set_pages(size: int, table: Array, changes: Array) -> Array:

@@ -1,6 +1,7 @@
 """From hidden states to tokens, in small programs of which a step runs only those that its rows need."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int, Int32
 
 from jaxserve.models import sampling
-from jaxserve.request import MAX_LOGPROBS
+from jaxserve.params import MAX_LOGPROBS
+from jaxserve.request import Scored
 from jaxserve.runner import settings
 from jaxserve.runner.forward import Samples, Weights
 from jaxserve.runner.programs import Call, Program
@@ -64,14 +66,20 @@ class Sampler:
         self._pick = Program(_pick, store, donate=("last",))
         self._score = Program(_score, store)
 
-    def admit(self, admissions: Iterable[Admission]) -> None:
+    def admit(self, admissions: Iterable[Admission], pipelined: Collection[int]) -> None:
+        """The rows that are `pipelined` need their marks and biases, though they are sampled elsewhere."""
         for admission in admissions:
             self._host_settings[admission.row] = settings.row_settings(admission)
-            if self._host_columns.adjust_until[admission.row] > len(admission.tokens):
+            if admission.row in pipelined or self._host_columns.adjust_until[admission.row] > len(admission.tokens):
                 row = np.int32(admission.row), *settings.row_marks(admission, self._eos_token_ids, self._vocab_size)
                 self._marks, self._biases = self._mark(None, self._marks, self._biases, *row)
         # A copy, because a step in flight may still be reading the last upload.
         self._settings = jax.device_put(self._host_settings.copy())
+
+    @property
+    def by_token(self) -> tuple[Array, Array, Array]:
+        """Each row's marks and biases, and the bans of all."""
+        return self._marks, self._biases, self._bans
 
     def needs(self, rows: Int[np.ndarray, " rows"], positions: Int[np.ndarray, " rows"]) -> Needs:
         host = self._host_columns
@@ -82,7 +90,7 @@ class Sampler:
         return self._host_columns.logprobs[rows]
 
     def run(
-        self, size: int, needs: Needs, hidden: Float[Array, "max_rows hidden"], samples: Samples
+        self, size: int, needs: Needs, hidden: Float[Array, "states hidden"], samples: Samples
     ) -> tuple[Int32[Array, " size"], Scores | None]:
         """Samples from the first `size` hidden states. A row with no token to choose gets -1."""
         logits = adjusted = self._head(size, self._arrays, hidden)
@@ -91,7 +99,7 @@ class Sampler:
         tokens, self.last = self._pick((size, needs.method), adjusted, samples, *self._pick_state())
         return tokens, self._score(size, logits, tokens) if needs.score else None
 
-    def calls(self, sizes: Iterable[int], hidden: jax.ShapeDtypeStruct) -> Iterator[Call]:
+    def calls(self, sizes: Iterable[int], hidden: Float[Array, "states hidden"]) -> Iterator[Call]:
         shape, samples = jax.ShapeDtypeStruct, Samples(self.last, self.last)
         for size in sizes:
             logits = shape((size, self._vocab_size), jnp.float32)
@@ -147,10 +155,7 @@ def _pick(
         truncate = sampling.truncate_short if method == SHORTLISTED else sampling.truncate
         logits = truncate(logits, row.temperature, row.top_k, row.top_p, row.min_p)
     if method >= DRAWN:
-        # The noise depends on the seed and the position alone, so neither the batch nor a preemption changes it.
-        seeds = jnp.stack([row.seed_high, row.seed_low], axis=1).astype(jnp.uint32)
-        keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(seeds, impl="threefry2x32"), positions)
-        tokens = sampling.draw(logits, keys, row.temperature)
+        tokens = sampling.draw(logits, settings.noise_keys(row.seed_high, row.seed_low, positions), row.temperature)
     else:
         tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
     tokens = jnp.where(usable, tokens, -1)
@@ -159,6 +164,24 @@ def _pick(
 
 def _score(size: int, logits: Logits, tokens: Array) -> Scores:
     """The model's own logprobs: no penalty, temperature or filter is in them."""
+    return score(logits, tokens)
+
+
+def listed_scores(scores: Scores, wanted: Sequence[int]) -> dict[int, Scored]:
+    """By place, where `wanted`, the number of likeliest tokens, is not negative. Those ruled out are left out."""
+    ids, values, ranks = (np.asarray(array).tolist() for array in scores)
+    listed = {}
+    for place, top in enumerate(wanted):
+        if top >= 0:
+            scored = listed[place] = list(
+                zip(ids[place], values[place], [ranks[place], *range(1, top + 1)], strict=False)
+            )
+            while len(scored) > 1 and scored[-1][1] == -math.inf:
+                scored.pop()
+    return listed
+
+
+def score(logits: Logits, tokens: Array) -> Scores:
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)
     values, likeliest = sampling.likeliest(logits, min(MAX_LOGPROBS, logits.shape[1]))
     logprobs = jnp.concatenate([chosen, values], axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True)

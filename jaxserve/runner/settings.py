@@ -1,23 +1,26 @@
 """Each row's sampling parameters, as the arrays that the sampler's programs read."""
 
+import hashlib
 import secrets
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32, Int32, Key
 
 from jaxserve.checks import INT32_MAX
 from jaxserve.models.sampling import GREEDY_BELOW, SHORTLIST
-from jaxserve.request import SamplingParams, end_ids
+from jaxserve.params import SamplingParams, is_ranked
+from jaxserve.request import end_ids
 from jaxserve.scheduler.plan import Admission
 
 # Ways to choose a token. Each also serves the rows of those before it, at a higher cost.
 GREEDY, DRAWN, SHORTLISTED, SEARCHED = METHODS = range(4)
 
 # What a row's marks say about each token of the vocabulary.
-IN_PROMPT, ENDS_REQUEST, ONE_OUTPUT = 1, 2, 4
+IN_PROMPT, ENDS_REQUEST, BREAKS_REPEATS, ONE_OUTPUT = 1, 2, 4, 8
 
 
 class Settings(NamedTuple):
@@ -44,10 +47,10 @@ _FLOATS = Settings._fields.index("top_k")
 
 
 def row_settings(admission: Admission) -> Int32[np.ndarray, " settings"]:
-    params = admission.request.params
-    seed = secrets.randbits(64) if params.seed in (None, -1) else (params.seed or 0) % 2**64
+    params, seed = admission.request.params, seed_of(admission)
     may_end_from = min(len(admission.request.prompt_token_ids) + params.min_tokens, INT32_MAX)
     penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
+    biased = params.logit_bias or params.allowed_token_ids or params.bad_words_ids
     settings = Settings(
         temperature=params.temperature,
         top_p=params.top_p,
@@ -59,13 +62,33 @@ def row_settings(admission: Admission) -> Int32[np.ndarray, " settings"]:
         seed_high=seed >> 32,
         seed_low=seed % 2**32,
         may_end_from=may_end_from,
-        adjust_until=INT32_MAX if penalised or params.logit_bias else may_end_from,
+        adjust_until=INT32_MAX if penalised or biased else may_end_from,
         marked_until=len(admission.tokens),
         method=_method(params),
-        logprobs=-1 if params.logprobs is None else params.logprobs,
+        logprobs=logprobs_wanted(params),
     )
     floats = np.array(settings[:_FLOATS], np.float32).view(np.int32)
     return np.concatenate([floats, np.array(settings[_FLOATS:], np.int64).astype(np.int32)])
+
+
+def seed_of(admission: Admission) -> int:
+    """A group's first choice is what the request would give alone. The others' seeds are unrelated to any near it."""
+    if (seed := admission.request.params.seed) is None or seed == -1:
+        return secrets.randbits(64)
+    if not admission.choice:
+        return seed % 2**64
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed % 2**64, admission.choice), digest_size=8).digest())
+
+
+def noise_keys(seed_high: Array, seed_low: Array, positions: Int32[Array, " rows"]) -> Key[Array, " rows"]:
+    """The noise depends on the seed and the position alone, so neither the batch nor a preemption changes it."""
+    seeds = jnp.stack([seed_high, seed_low], axis=1).astype(jnp.uint32)
+    return jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(seeds, impl="threefry2x32"), positions)
+
+
+def logprobs_wanted(params: SamplingParams) -> int:
+    """Choices that are ranked need their tokens' logprobs, asked for or not."""
+    return params.logprobs if params.logprobs is not None else 0 if is_ranked(params) else -1
 
 
 def _method(params: SamplingParams) -> int:
@@ -90,7 +113,10 @@ def row_marks(
     marks = np.bincount(admission.tokens[prompt_length:], minlength=vocab_size).astype(np.int32) * ONE_OUTPUT
     marks[admission.tokens[:prompt_length]] |= IN_PROMPT
     marks[list(end_ids(params, eos_token_ids))] |= ENDS_REQUEST
-    biases = np.zeros(vocab_size, np.float32)
+    marks[list(params.dry_sequence_breaker_ids or ())] |= BREAKS_REPEATS
+    biases = np.full(vocab_size, -np.inf if params.allowed_token_ids else 0, np.float32)
+    biases[list(params.allowed_token_ids or ())] = 0
+    biases[[word[0] for word in params.bad_words_ids or () if len(word) == 1]] = -np.inf
     if params.logit_bias:
-        biases[list(params.logit_bias)] = list(params.logit_bias.values())
+        biases[list(params.logit_bias)] += list(params.logit_bias.values())
     return marks, biases

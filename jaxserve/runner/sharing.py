@@ -25,9 +25,11 @@ class Sharing:
         self._index()
 
     def admit(self, plan: Plan) -> None:
-        # An admitted row's pages come as one run from place 0, after those of the rows that have grown.
-        runs = np.split(plan.new_pages[:, 2].astype(_PAGE), np.flatnonzero(plan.new_pages[:, 1] == 0))[1:]
-        for (row, _, _), run in zip(plan.admitted, runs, strict=True):
+        # An admitted row's pages come as one run from place 0, after all other changes.
+        runs = np.split(plan.new_pages[:, 2].astype(_PAGE), np.flatnonzero(plan.new_pages[:, 1] == 0))
+        for (row, request, *_), run in zip(plan.admitted, runs[len(runs) - len(plan.admitted) :], strict=True):
+            if request.params.use_beam_search:  # it may give up any page past its prompt's
+                run = run[: (len(request.prompt_token_ids) - 1) // self._page_size]
             place = self._sorted.index(row)
             del self._sorted[place]
             self._common[place : place + 2] = [min(self._common[place : place + 2])]

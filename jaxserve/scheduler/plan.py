@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxserve.request import Request
+from jaxserve.request import Detail, Request, Scored
 
 IN_FLIGHT = -1  # stands for the token that the row's previous plan samples
 
@@ -15,6 +15,16 @@ class Admission(NamedTuple):
     row: int
     request: Request
     tokens: Int[np.ndarray, " known"]  # the prompt, and any output from before a preemption
+    choice: int = 0  # which of its request's it is
+    carried: int = 0  # the sampler's state after that output
+
+
+class Sampled(NamedTuple):
+    """What a step may give for a row beside its token."""
+
+    logprobs: Scored | None = None
+    detail: Detail | None = None
+    carried: int = 0  # the sampler's state after this token: opaque bits, which come back with the next admission
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -29,6 +39,7 @@ class Plan:
     tokens: Int[np.ndarray, " tokens"]  # the rows' tokens, end to end
     admitted: tuple[Admission, ...]
     new_pages: Int[np.ndarray, "changes 3"]  # row, place in its page table, page
+    copies: tuple[tuple[int, int], ...] = ()  # source and target pages, to copy before the step; no page is both
 
     @property
     def num_seqs(self) -> int:

@@ -3,10 +3,11 @@
 import numpy as np
 from jaxtyping import Int
 
-from jaxserve.scheduler import pages
+from jaxserve.params import group_size, scores_prompt
+from jaxserve.scheduler import groups, pages
 from jaxserve.scheduler.pages import KEY_BYTES, frozen
 from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Plan
-from jaxserve.scheduler.state import TOKEN, VACANT, Draft, Job, State
+from jaxserve.scheduler.state import SEARCHING, TOKEN, VACANT, Draft, Job, State
 
 type Rows = Int[np.ndarray, " rows"]
 
@@ -24,6 +25,8 @@ def schedule(state: State) -> tuple[State, Plan]:
     draft = Draft(state)
     draft.num_plans += 1
     columns = draft.columns
+    if draft.groups:
+        groups.release_followers(draft)
     decoding, growing, short = _fit_decodes(draft)
     draft.pool, grown = pages.allocate(draft.pool, len(growing))
     for row, page in zip(growing.tolist(), grown.view(_PAGE_BYTES).tolist(), strict=True):
@@ -32,10 +35,11 @@ def schedule(state: State) -> tuple[State, Plan]:
     columns.held[growing] += 1
 
     chunks, admitted = _fit_prompts(draft, draft.limits.max_num_batched_tokens - len(decoding), admit=not short)
-    for row, _, _ in admitted:
-        table = pages.unpack(draft.tables[row])
+    copies = _announce_forks(draft, admitted, new_pages) if draft.forks and (chunks or len(decoding)) else ()
+    for admission in admitted:
+        table = pages.unpack(draft.tables[admission.row])
         changes = np.empty((3, len(table)), np.int64)
-        changes[0], changes[1], changes[2] = row, np.arange(len(table)), table
+        changes[0], changes[1], changes[2] = admission.row, np.arange(len(table)), table
         new_pages.append(changes)
 
     rows, counts = np.empty((2, len(decoding) + len(chunks)), np.int64)
@@ -50,6 +54,8 @@ def schedule(state: State) -> tuple[State, Plan]:
     ends, promised = starts + counts, columns.promised[rows]
     samples = ends == promised
     columns.computed[rows], columns.promised[rows] = ends, promised + samples
+    if draft.groups:  # a beam's step gives it no token, so it is idle until its group forks
+        columns.promised[rows] -= samples & (columns.beam[rows] > 0)
     return draft.freeze(), Plan(
         number=draft.num_plans,
         rows=frozen(rows),
@@ -59,7 +65,21 @@ def schedule(state: State) -> tuple[State, Plan]:
         tokens=frozen(np.concatenate(tokens)),
         admitted=tuple(admitted),
         new_pages=frozen(np.concatenate(new_pages, axis=1).T),
+        copies=copies,
     )
+
+
+def _announce_forks(
+    draft: Draft, admitted: list[Admission], new_pages: list[np.ndarray]
+) -> tuple[tuple[int, int], ...]:
+    """Adds the forks to a plan's admissions and changes of pages, and gives its copies."""
+    forks, draft.forks = draft.forks, ()
+    for row, places, _ in forks:
+        if places is None:
+            admitted.append(_admission(row, draft.job(row)))
+        elif places:
+            new_pages.append(np.array([[row] * len(places), places, pages.unpack(draft.tables[row]).take(places)]))
+    return tuple(fork.copy for fork in forks if fork.copy)
 
 
 def _fit_decodes(draft: Draft) -> tuple[Rows, Rows, bool]:
@@ -113,7 +133,8 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
             row = begun.pop(0)
         else:
             break
-        chunks[row] = min(columns.promised.item(row) - columns.computed.item(row), budget)
+        stop = columns.leads.item(row) - 1 if columns.leads[row] else columns.promised.item(row)
+        chunks[row] = min(stop - columns.computed.item(row), budget)
         budget -= chunks[row]
     if admitted or passed:
         draft.waiting = tuple(passed) + draft.waiting[len(admitted) + len(passed) :]
@@ -122,8 +143,15 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
 
 def _reusable_keys(draft: Draft, job: Job) -> bytes:
     """Leaves one token uncached: its logits choose the next."""
-    count = (job.known - 1) // draft.limits.block_size if job.borrows else 0
-    return job.keys[KEY_BYTES : (count + 1) * KEY_BYTES]
+    return job.keys[KEY_BYTES : (_reusable_tokens(job) // draft.limits.block_size + 1) * KEY_BYTES]
+
+
+def _reusable_tokens(job: Job) -> int:
+    """A prompt that is to be scored must be computed. A beam may lose any page past its prompt, so it shares none."""
+    params = job.request.params
+    if not job.borrows or (not job.output and scores_prompt(params)):
+        return 0
+    return job.fork_at if params.use_beam_search else job.known - 1
 
 
 def _is_being_computed(draft: Draft, job: Job, hits: int) -> bool:
@@ -131,7 +159,7 @@ def _is_being_computed(draft: Draft, job: Job, hits: int) -> bool:
     columns, size = draft.columns, draft.limits.block_size
     count = hits + draft.limits.pages_for(WORTH_WAITING)
     key = job.keys[count * KEY_BYTES : (count + 1) * KEY_BYTES]
-    if not (key and job.borrows and count * size < job.known):
+    if not (key and count * size <= _reusable_tokens(job)):
         return False
     rows = ((columns.filled < count) & (columns.known >= count * size)).nonzero()[0].tolist()
     # A row of a lower priority may be starved, and the job with it.
@@ -141,31 +169,63 @@ def _is_being_computed(draft: Draft, job: Job, hits: int) -> bool:
 
 
 def _admit(draft: Draft, job: Job, row: int, hits: pages.Pages) -> Admission | None:
-    """Gives the job a row and pages for all the tokens that it has, if the policy finds room."""
-    columns, limits, known = draft.columns, draft.limits, job.known
-    if _pages_to_reserve(draft, job, known) - np.count_nonzero(draft.pool.refs[hits]) > len(draft.pool.free):
+    """Gives each choice of the job a row, and pages for all the tokens that it has, if the policy finds room."""
+    params = job.request.params
+    if _pages_to_reserve(draft, job) - np.count_nonzero(draft.pool.refs[hits]) > len(draft.pool.free):
         return None
-    draft.pool, fresh = pages.allocate(pages.share(draft.pool, hits), limits.pages_for(known) - len(hits))
-    cached = len(hits) * limits.block_size
-    tokens = np.frombuffer(job.prompt + job.output, TOKEN)
-    draft.occupy(row, job, hits.tobytes() + fresh.tobytes())
+    if job.followers and len(job.followers) >= np.count_nonzero(draft.columns.since == VACANT):
+        return None
+    cached = len(hits) * draft.limits.block_size
+    _seat(draft, job._replace(followers=()) if job.followers else job, row, hits, cached)
+    draft.columns.computed[row] = cached
+    draft.columns.filled[row] = draft.columns.sealed[row] = draft.columns.borrowed[row] = len(hits)
+    if params.use_beam_search or group_size(params) > 1:
+        _seat_followers(draft, job, row, cached)
+    return _admission(row, job)
+
+
+def _seat_followers(draft: Draft, job: Job, leader: int, cached: int) -> None:
+    columns, rows = draft.columns, [leader]
+    prompt_pages = pages.unpack(draft.tables[leader])[: groups.shared_pages(job, draft.limits)]
+    for follower in job.followers:
+        rows.append(int(columns.since.argmax()))
+        _seat(draft, follower, rows[-1], prompt_pages, cached)
+        columns.computed[rows[-1]] = follower.known  # so it is idle
+    columns.borrowed[rows], columns.beam[rows] = (
+        columns.borrowed[leader],
+        SEARCHING * job.request.params.use_beam_search,
+    )
+    draft.groups = {**draft.groups, job.request.request_id: tuple(rows)}
+    if job.followers:
+        columns.leads[leader] = job.fork_at + 1
+        groups.release_followers(draft)  # at once, if the cache has supplied the prompt
+
+
+def _seat(draft: Draft, job: Job, row: int, shared: pages.Pages, cached: int) -> None:
+    columns, known = draft.columns, job.known
+    draft.pool, fresh = pages.allocate(pages.share(draft.pool, shared), draft.limits.pages_for(known) - len(shared))
+    draft.occupy(row, job, shared.tobytes() + fresh.tobytes())
     columns.cached[row] = cached if job.num_cached_tokens is None else job.num_cached_tokens
-    columns.borrowed[row], columns.own_ends[row] = len(hits), bool(job.request.params.stop_token_ids)
-    columns.since[row], columns.limit[row], columns.last[row] = draft.num_plans, job.limit, tokens[-1]
-    columns.known[row], columns.promised[row], columns.computed[row] = known, known, cached
-    columns.held[row], columns.filled[row], columns.sealed[row] = len(hits) + len(fresh), len(hits), len(hits)
-    return Admission(row, job.request, tokens)
+    columns.own_ends[row], columns.carried[row] = bool(job.request.params.stop_token_ids), job.carried
+    last = int.from_bytes((job.output or job.prompt)[-TOKEN.itemsize :], "little")
+    columns.since[row], columns.limit[row], columns.last[row] = draft.num_plans, job.limit, last
+    columns.known[row], columns.promised[row], columns.held[row] = known, known, len(shared) + len(fresh)
 
 
-def _pages_to_reserve(draft: Draft, job: Job, known: int) -> int:
-    """How many pages must be free for the job to be admitted, if it shares none."""
-    columns, limits = draft.columns, draft.limits
-    running = columns.since != VACANT
+def _admission(row: int, job: Job) -> Admission:
+    return Admission(row, job.request, np.frombuffer(job.prompt + job.output, TOKEN), job.choice, job.carried)
+
+
+def _pages_to_reserve(draft: Draft, job: Job) -> int:
+    """How many pages must be free for the job to be admitted, if it shares none with other requests."""
+    columns, limits, count = draft.columns, draft.limits, len(job.followers)
+    running, shared = columns.since != VACANT, count and count * groups.shared_pages(job, limits)
     if limits.batch_scheduler_policy == "guaranteed_no_evict":
         # A request's last token is never computed, so it needs no slot.
         owed = limits.pages_for(columns.limit - 1) - columns.held
-        return limits.pages_for(job.limit - 1) + int(owed[running].sum())
-    return limits.pages_for(known) + min(int(limits.num_pages * HEADROOM), int(np.count_nonzero(running)))
+        return (count + 1) * limits.pages_for(job.limit - 1) - shared + int(owed[running].sum())
+    needed = sum([limits.pages_for(one.known) for one in (job, *job.followers)]) - shared
+    return needed + min(int(limits.num_pages * HEADROOM), int(np.count_nonzero(running)))
 
 
 def _by_rank(draft: Draft, rows: Rows) -> Rows:

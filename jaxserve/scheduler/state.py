@@ -1,7 +1,7 @@
 """The scheduler's state, and the scratch copy of it that a transition writes to."""
 
 import bisect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from jaxserve.scheduler.pages import KEY_BYTES, PAGE, PagePool, frozen
 TOKEN = np.dtype("<i4")  # runs of tokens are kept as bytes: immutable, and quick to extend and to hash
 RECENT = 32  # output tokens that a row gathers in an array, where all rows can be written at once
 VACANT = np.iinfo(np.int64).max
+SEARCHING, OFFERED = 1, 2  # a beam before and after its step is committed
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,10 +60,26 @@ class Job(NamedTuple):
     num_cached_tokens: int | None = None  # of its first run, if it has had one
     borrows: bool = True  # whether it may take pages from the prefix cache
     guess: bytes = b""  # the pages that its prefix was last seen in
+    choice: int = 0
+    followers: tuple["Job", ...] = ()  # the other choices of its group, while it waits
+    carried: int = 0
 
     @property
     def known(self) -> int:
         return (len(self.prompt) + len(self.output)) // TOKEN.itemsize
+
+    @property
+    def fork_at(self) -> int:
+        """The first position that each choice of a group computes for itself."""
+        return len(self.prompt) // TOKEN.itemsize - 1
+
+
+class Fork(NamedTuple):
+    """A row has taken up another's pages, and no plan has said so yet."""
+
+    row: int
+    places: tuple[int, ...] | None  # those of its table that changed; None if the row is new to the runner
+    copy: tuple[int, int] | None
 
 
 class Columns(NamedTuple):
@@ -81,6 +98,9 @@ class Columns(NamedTuple):
     held: Int64[np.ndarray, " rows"]  # pages
     filled: Int64[np.ndarray, " rows"]  # pages that committed plans have filled
     sealed: Int64[np.ndarray, " rows"]  # those of them that have been offered to the prefix cache
+    leads: Int64[np.ndarray, " rows"]  # the prompt's length, while the rest of its group waits for it; else 0
+    beam: Int64[np.ndarray, " rows"]  # SEARCHING, OFFERED, or 0 if it is no beam
+    carried: Int64[np.ndarray, " rows"]
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -100,6 +120,8 @@ class State:
     num_plans: int
     last_committed: int
     num_preemptions: int
+    groups: Mapping[str, tuple[int, ...]]  # the rows of each running request with choices or beams, leader first
+    forks: tuple[Fork, ...]
 
     @property
     def columns(self) -> Columns:
@@ -129,7 +151,7 @@ def initial_state(limits: Limits) -> State:
         (b"",) * rows,
         frozen(np.zeros((rows, RECENT), TOKEN)),
     )
-    return State(limits, pages.empty_pool(limits.num_pages), (), *by_row, frozen(table), 0, 0, 0, 0)
+    return State(limits, pages.empty_pool(limits.num_pages), (), *by_row, frozen(table), 0, 0, 0, 0, {}, ())
 
 
 class Draft:
@@ -142,16 +164,20 @@ class Draft:
         self.columns = Columns(*self._table)
         self.num_arrivals, self.num_plans = state.num_arrivals, state.num_plans
         self.last_committed, self.num_preemptions = state.last_committed, state.num_preemptions
+        self.groups, self.forks = state.groups, state.forks
 
     def freeze(self) -> State:
         rows = self.jobs, self.names, self.outputs, tuple(self.tables), self._recent, frozen(self._table)
         counts = self.num_arrivals, self.num_plans, self.last_committed, self.num_preemptions
-        return State(self.limits, self.pool, self.waiting, *rows, *counts)
+        return State(self.limits, self.pool, self.waiting, *rows, *counts, self.groups, self.forks)
 
     def job(self, row: int) -> Job:
         job = self.jobs[row]
         assert job is not None, f"row {row} is vacant"
         return job
+
+    def group(self, row: int) -> tuple[int, ...]:
+        return self.groups.get(self.names[row], (row,))
 
     def output(self, row: int) -> bytes:
         return self.outputs[row] + self._recent[row, : self.columns.recent.item(row)].tobytes()
@@ -198,13 +224,27 @@ class Draft:
         self.waiting = tuple(waiting)
 
     def requeue(self, row: int, *, borrows: bool) -> None:
-        """Sends a row back to the queue with its committed output. A token in flight is dropped and sampled again."""
-        self.seal([row])
-        output, cached = self.output(row), self.columns.cached.item(row)
-        self.enqueue(
-            [self.job(row)._replace(output=output, num_cached_tokens=cached, borrows=borrows, guess=self.tables[row])]
-        )
-        self.vacate(row)
+        """Sends a row's request back to the queue with its committed output. A token in flight is sampled again."""
+        jobs = []
+        for member in self.group(row):
+            self.seal([member])
+            jobs.append(
+                self.job(member)._replace(
+                    output=self.output(member),
+                    num_cached_tokens=self.columns.cached.item(member),
+                    borrows=borrows,
+                    guess=self.tables[member],
+                    carried=self.columns.carried.item(member),
+                )
+            )
+            self.vacate(member)
+        self.enqueue([jobs[0]._replace(followers=tuple(jobs[1:]))])
+
+    def inherit(self, row: int, parent: int) -> None:
+        """Gives a row the output of another of the same length."""
+        self.jobs = _with(self.jobs, row, self.job(row)._replace(keys=self.job(parent).keys))
+        self.outputs = _with(self.outputs, row, self.output(parent))
+        self.columns.recent[row], self.columns.sealed[row] = 0, self.columns.sealed[parent]
 
     def occupy(self, row: int, job: Job, table: bytes) -> None:
         self.jobs, self.names = _with(self.jobs, row, job), pages.updated(self.names, row, job.request.request_id)
@@ -215,6 +255,10 @@ class Draft:
         if self.columns.sealed[row] < self.columns.filled[row]:
             self.seal([row])
         self.pool = pages.release(self.pool, pages.unpack(self.tables[row]))
+        if self.groups and (name := self.names[row]) in self.groups:
+            groups = {**self.groups, name: tuple(other for other in self.groups[name] if other != row)}
+            self.groups = {name: rows for name, rows in groups.items() if rows}
+            self.forks = tuple(fork for fork in self.forks if fork.row != row)
         self.jobs, self.tables[row] = _with(self.jobs, row, None), b""
         self._table[:, row] = 0
         self.columns.since[row] = VACANT

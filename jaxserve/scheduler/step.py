@@ -8,17 +8,29 @@ from jaxtyping import Int
 
 from jaxserve import checks
 from jaxserve.errors import InvalidInputError
-from jaxserve.request import Event, Request, end_ids
-from jaxserve.scheduler import pages
-from jaxserve.scheduler.plan import Plan
-from jaxserve.scheduler.state import TOKEN, Draft, Job, Limits, State
+from jaxserve.params import group_size
+from jaxserve.request import Detail, Event, Request, end_ids
+from jaxserve.scheduler import groups, pages
+from jaxserve.scheduler.plan import Plan, Sampled
+from jaxserve.scheduler.state import OFFERED, TOKEN, Draft, Job, Limits, State
 
-_NO_TOKEN = "the model's logits were NaN or infinite, or every token was ruled out"
+type Rows = Int[np.ndarray, " rows"]
+type Tokens = Int[np.ndarray, " rows"]
+
+NO_TOKEN = "the model's logits were NaN or infinite, or every token was ruled out"
 _SEAL_RUN = 16  # pages
 
 
 def submit(state: State, requests: Iterable[Request]) -> State:
     """Queues the requests. If one could never run, or its id is in use, it raises and queues none."""
+    requests = list(requests)
+    if any(request.params.use_beam_search for request in requests):
+        raise InvalidInputError("use_beam_search needs a model's scores, so it cannot be simulated")
+    return submit_any(state, requests)
+
+
+def submit_any(state: State, requests: Iterable[Request]) -> State:
+    """`submit` for the engine, which runs beams through `groups.fork_beams`."""
     draft = Draft(state)
     taken = {job.request.request_id for job in (*state.waiting, *state.jobs) if job}
     jobs = []
@@ -43,8 +55,9 @@ def _job(request: Request, arrival: int, limits: Limits) -> Job:
     if limits.enable_prefix_caching:
         root = pages.root_key(request.cache_salt)
         keys = root + pages.chain(root, prompt, limits.block_size * TOKEN.itemsize)
-    limit = min(limits.max_model_len, length + (params.max_tokens or limits.max_model_len))
-    return Job((request.priority, arrival), request, prompt, end_ids(params, limits.eos_token_ids), limit, keys)
+    ends, limit = end_ids(params, limits.eos_token_ids), groups.length_limit(request, limits)
+    job = Job((request.priority, arrival), request, prompt, ends, limit, keys)
+    return job._replace(followers=tuple(job._replace(choice=choice) for choice in range(1, group_size(params))))
 
 
 def abort(state: State, request_ids: Iterable[str]) -> State:
@@ -68,53 +81,78 @@ def commit(state: State, plan: Plan, tokens: Sequence[int] | np.ndarray) -> tupl
 
 
 def commit_scored(
-    state: State, plan: Plan, tokens: Sequence[int] | np.ndarray, logprobs: Mapping[int, list[tuple[int, float, int]]]
+    state: State,
+    plan: Plan,
+    tokens: Sequence[int] | np.ndarray,
+    extras: Mapping[int, Sampled],
+    prompts: Sequence[tuple[int, Detail]] = (),
 ) -> tuple[State, list[Event]]:
-    """`commit` for the engine: `logprobs` maps a place in `tokens` to what its event carries."""
+    """`commit` for the engine: `extras` go by the place in `tokens`, and the scores of `prompts` by row."""
     draft, rows, sampled = Draft(state), plan.rows[plan.samples], np.asarray(tokens, TOKEN)
     if sampled.shape != rows.shape:
         raise InvalidInputError(f"tokens must have {len(rows)} entries for this plan, got shape {sampled.shape}")
     if not state.last_committed < plan.number <= state.num_plans:
         raise InvalidInputError("plan must be committed once, in order, to a state that follows from its own")
     columns, draft.last_committed = draft.columns, plan.number
-    failed = [row for row in rows[sampled < 0].tolist() if columns.since[row] <= plan.number]
-    errors = [event for row in failed if (event := _fail(draft, row))]
+    failed = rows[sampled < 0].tolist()
+    errors = [event for row in failed if columns.since[row] <= plan.number and (event := _fail(draft, row))]
     current = columns.since[plan.rows] <= plan.number
     ran = plan.rows[current]
     columns.filled[ran] = (plan.starts + plan.counts)[current] // state.limits.block_size
     places = current[plan.samples].nonzero()[0]
-    events, ended = _record(draft, rows[places], sampled[places])
-    if logprobs:
+    events, ended = (_record_choices if draft.groups else _record)(draft, rows[places], sampled[places])
+    if extras:
         for place, event in zip(places.tolist(), events, strict=True):
-            event.logprobs = logprobs.get(place)
+            if extra := extras.get(place):
+                event.logprobs, event.detail, carried = extra
+                if carried:
+                    columns.carried[rows[place]] = carried
+    if prompts:
+        events[:0] = [
+            Event(draft.names[row], None, detail=detail) for row, detail in prompts if columns.since[row] <= plan.number
+        ]
 
     # Hashing costs less in runs, and output is seldom wanted as a prefix before its request has ended.
     lag = (columns.filled - columns.sealed)[ran]
     due = ran[lag >= np.where(plan.counts[current] > 1, 1, _SEAL_RUN)]
     draft.seal({*due.tolist(), *ended})
-    for row in ended:
+    for row, event in ended.items():
         draft.vacate(row)
+        event.more = event.request_id in draft.groups
     return draft.freeze(), events + errors
 
 
 def _fail(draft: Draft, row: int) -> Event | None:
-    """Takes a row's pages out of the prefix cache: a NaN spreads to the tokens before it in its chunk.
+    """Takes a request's pages out of the prefix cache: a NaN spreads to the tokens before it in its chunk.
 
     So a row that took pages from the cache may have caught another request's NaN. It runs again, without them.
     """
-    job, table = draft.job(row), pages.unpack(draft.tables[row])
+    job, group = draft.job(row), draft.group(row)
+    table = pages.unpack(b"".join(draft.tables[member] for member in group))
     retry = draft.columns.borrowed[row] > 0
     if retry:
         draft.requeue(row, borrows=False)
     else:
-        draft.vacate(row)
+        for member in group:
+            draft.vacate(member)
     draft.pool = pages.forget(draft.pool, table)
-    return None if retry else Event(job.request.request_id, None, "error", error=_NO_TOKEN)
+    return None if retry else Event(job.request.request_id, None, "error", error=NO_TOKEN)
 
 
-def _record(
-    draft: Draft, rows: Int[np.ndarray, " rows"], sampled: Int[np.ndarray, " rows"]
-) -> tuple[list[Event], list[int]]:
+def _record_choices(draft: Draft, rows: Rows, sampled: Tokens) -> tuple[list[Event], dict[int, Event]]:
+    """`_record` where there may be groups. A beam gets an event with no token."""
+    beams = draft.columns.beam[rows] > 0
+    draft.columns.beam[rows[beams]] = OFFERED
+    events, ended = _record(draft, rows[~beams], sampled[~beams])
+    for place in beams.nonzero()[0].tolist():
+        events.insert(place, Event(draft.names[rows[place]], None, None, draft.columns.cached.item(rows[place])))
+    for row, event in zip(rows.tolist(), events, strict=True):
+        if event.request_id in draft.groups:
+            event.index = draft.job(row).choice
+    return events, ended
+
+
+def _record(draft: Draft, rows: Rows, sampled: Tokens) -> tuple[list[Event], dict[int, Event]]:
     """Appends a token to each row. Gives the events, and the rows that it ends."""
     columns, tokens = draft.columns, sampled.tolist()
     draft.append(rows, sampled)
@@ -125,14 +163,16 @@ def _record(
     for token in draft.limits.eos_token_ids:
         may_end |= sampled == token
 
-    ended = []
+    ended = {}
     for index in may_end.nonzero()[0].tolist():
         row, token, event = rows.item(index), tokens[index], events[index]
         job = draft.job(row)
-        if token in job.ends and len(draft.output(row)) > job.request.params.min_tokens * TOKEN.itemsize:
+        if job.request.params.max_tokens == 0:
+            event.token_id, event.finish_reason = None, "length"
+        elif token in job.ends and len(draft.output(row)) > job.request.params.min_tokens * TOKEN.itemsize:
             event.finish_reason = "stop"
         elif columns.known[row] == columns.limit[row]:
             event.finish_reason = "length"
         if event.finish_reason:
-            ended.append(row)
+            ended[row] = event
     return events, ended

@@ -1,3 +1,6 @@
+import contextlib
+
+import jax.numpy as jnp
 import pytest
 
 from jaxserve import LLM
@@ -15,3 +18,30 @@ def tiny_folder(tmp_path_factory):
 def tiny_llm(tiny_folder):
     with LLM(tiny_folder, **SMALL) as llm:
         yield llm
+
+
+def favour_successor(logits, token_ids, length, prompt_length, argument):
+    """Raises the token after the last one, by more as the output grows."""
+    return logits.at[token_ids[length - 1] + 1].add(argument * (length - prompt_length))
+
+
+def flatten(logits, token_ids, length, prompt_length, argument):
+    return jnp.clip(logits, -argument, argument) + logits / 4
+
+
+@pytest.fixture(scope="session")
+def crowded_llm(tiny_folder):
+    """Cuts prompts into chunks, and preempts as soon as a few requests run together."""
+    options = {"kv_cache_tokens": 96, "block_size": 4, "max_num_batched_tokens": 8}
+    with LLM(tiny_folder, **SMALL | options, logits_processors=[favour_successor, flatten]) as llm:
+        yield llm
+
+
+@contextlib.contextmanager
+def preempting(llm):
+    """Checks that the block was preempted, and that it left nothing behind."""
+    before = llm._engine.stats().preemptions
+    yield
+    stats = llm._engine.stats()
+    assert stats.preemptions > before
+    assert (stats.free_pages, stats.running_requests, stats.waiting_requests) == (stats.total_pages, 0, 0)

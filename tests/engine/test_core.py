@@ -47,13 +47,15 @@ def test_nothing_compiles_after_warm_up(engine):
         {"logprobs": 5},
         {"presence_penalty": 1},
         {"min_tokens": 2},
+        {"tfs": 0.9, "typical_p": 0.9, "top_a": 0.1, "bad_words_ids": [[3, 4]], "output_logits": True},
+        {"use_beam_search": True, "best_of": 3, "prompt_logprobs": 1, "prompt_logits": True},
     ]
     params = [SamplingParams(max_tokens=6, ignore_eos=True, **kind) for kind in kinds]
     before = engine.stats().compiles_since_ready
     for count in (1, 2, 3, 20):
         for chosen in (*([one] for one in params), params):
             prompts = [rng.integers(0, 500, rng.integers(1, 70)).tolist() for _ in range(count)]
-            assert len(drain(engine, prompts, chosen)) == 6 * count
+            assert sum(event.token_id is not None for event in drain(engine, prompts, chosen)) == 6 * count
     assert engine.stats().compiles_since_ready == before == 0
     jax.jit(lambda x: x + 1)(np.zeros(3))
     assert engine.stats().compiles_since_ready == 1

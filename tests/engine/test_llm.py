@@ -83,7 +83,7 @@ def test_a_bad_prompt_is_named_and_nothing_runs(tiny_llm, prompt, field):
         ("temperature", math.inf),
         ("top_p", 0),
         ("seed", 2**64),
-        ("max_tokens", 0),
+        ("max_tokens", -1),
         ("min_tokens", 17),
         ("logprobs", 21),
         ("logit_bias", {512: 1}),

@@ -142,7 +142,7 @@ BAD_CALLS = {
     "id past the vocabulary": ("GenerateStream", ask([VOCAB_SIZE]), "prompt_token_ids .* 512"),
     "NaN": ("Generate", ask(temperature=math.nan), "temperature"),
     "zero that was set": ("Generate", ask(top_p=0), "top_p"),
-    "no tokens": ("Generate", ask(max_tokens=0), "max_tokens"),
+    "negative length": ("Generate", ask(max_tokens=-1), "max_tokens"),
     "bias past the vocabulary": ("Generate", ask(logit_bias={VOCAB_SIZE: 1}), "logit_bias"),
     "empty stop": ("Generate", ask(stop=[""]), "stop"),
     "long stop": ("Generate", ask(stop=["日\r\n" * 9000]), "stop"),

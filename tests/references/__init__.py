@@ -38,5 +38,8 @@ VARIANTS = {
 
 
 def load_reference(name):
-    """`tiny` and `smollm2` have `cases`, a `chat` and 16-bit `errors`; `variants` has a case for each of `VARIANTS`."""
+    """`tiny` and `smollm2` have `cases`, a `chat` and 16-bit `errors`; `variants` has a case for each of `VARIANTS`.
+
+    `decoding` has `drawn`, `greedy` and `beams`: our parameters, and what they give for the first prompt of `tiny`.
+    """
     return json.loads((FOLDER / f"{name}.json").read_bytes())

@@ -7,7 +7,7 @@ import tempfile
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.checkpoints import write_tiny_llama
+from tests.checkpoints import END_OF_TURN, EOS, TOKENIZER_SIZE, write_tiny_llama
 from tests.references import FOLDER, SAMPLED, VARIANTS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +30,16 @@ PROMPTS = [
     SHARED + " After a very long time, a man who had been there before said that he would write it all down, and so",
 ]
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
+THEIR_NAMES = {"n": "num_return_sequences", "best_of": "num_beams", "min_tokens": "min_new_tokens"}
+DRAWN = [
+    {"typical_p": 0.3, "temperature": 1.5},
+    {"typical_p": 0.8, "top_k": 30},
+    {"eta_cutoff": 0.02},
+    {"eta_cutoff": 0.2, "temperature": 2.0},
+    {"epsilon_cutoff": 0.01},
+    {"epsilon_cutoff": 0.99},
+    {"top_p": 0.7, "min_p": 0.05, "temperature": 2.0, "repetition_penalty": 1.5},
+]
 
 
 class Recorder:
@@ -69,6 +79,49 @@ class Recorder:
         )
         return round(((rounded - exact).norm() / exact.norm()).item(), 6)
 
+    def generated(self, ours, theirs):
+        """What `generate` gives for the first prompt, beside our name for the same settings."""
+        prompt = torch.tensor([self.tokenizer.encode(PROMPTS[0])])
+        ends = [EOS, END_OF_TURN, *ours.get("stop_token_ids", ())]
+        options = {"suppress_tokens": list(range(TOKENIZER_SIZE, 512)), "eos_token_id": ends, "pad_token_id": EOS}
+        options |= {"max_new_tokens": ours["max_tokens"], "return_dict_in_generate": True, "output_scores": True}
+        result = self.model.generate(prompt, **options | theirs)
+        if theirs.get("do_sample"):  # the distribution of the first token
+            best = result.scores[0][0].log_softmax(-1).topk(20)
+            kept = best.values.isfinite()
+            logprobs = [round(value, 6) for value in best.values[kept].tolist()]
+            return {"params": ours, "token_ids": best.indices[kept].tolist(), "logprobs": logprobs}
+        outputs = result.sequences[:, prompt.shape[1] :].tolist()
+        stops = [next((at + 1 for at, token in enumerate(output) if token in ends), None) for output in outputs]
+        return {"params": ours, "outputs": [output[:stop] for output, stop in zip(outputs, stops, strict=True)]}
+
+    def decoding(self):
+        def case(fixed_ours, fixed_theirs, params):
+            renamed = {THEIR_NAMES.get(name, name): value for name, value in params.items()}
+            theirs = {name: value for name, value in renamed.items() if name != "stop_token_ids"}
+            return self.generated(fixed_ours | params, fixed_theirs | theirs)
+
+        drawn = {"max_tokens": 1, "min_p_last": True}, {"do_sample": True, "top_k": 0}
+        greedy = {"max_tokens": 24, "temperature": 0}, {}
+        words = self.greedy(self.tokenizer.encode(PROMPTS[0]))["token_ids"]
+        bans = [{"bad_words_ids": [words[2:5], words[:1] * 2, [words[9]]]}, {"bad_words_ids": [words[:2]]}]
+        bans += [{"no_repeat_ngram_size": size, "repetition_penalty": 0.3} for size in (1, 2, 3)]
+        searches = [{"n": 1}, {"n": 3, "best_of": 3}, {"n": 2, "best_of": 4, "no_repeat_ngram_size": 1}]
+        searches += [{"n": 2, "best_of": 2, "repetition_penalty": 0.2, "bad_words_ids": [words[:2]]}]
+        # Common end tokens, so that beams finish at many lengths.
+        ending = {"n": 3, "best_of": 3, "stop_token_ids": list(range(300, 400, 2))}
+        searches += [
+            ending | {"length_penalty": penalty, "early_stopping": early}
+            for penalty in (-1.0, 0.0, 1.0, 2.0)
+            for early in (False, True, "never")
+        ]
+        searches += [ending | {"min_tokens": 5}]
+        return {
+            "drawn": [case(*drawn, params) for params in DRAWN],
+            "greedy": [case(*greedy, params) for params in bans],
+            "beams": [case({"max_tokens": 14, "use_beam_search": True}, {}, params) for params in searches],
+        }
+
     def everything(self):
         assert len(self.tokenizer.encode(SHARED)) >= 48
         cases = [self.case(prompt) for prompt in PROMPTS]
@@ -86,6 +139,7 @@ def write(name, value):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         write("tiny", Recorder(write_tiny_llama(f"{folder}/tiny")).everything())
+        write("decoding", Recorder(f"{folder}/tiny").decoding())
         recorders = {name: Recorder(write_tiny_llama(f"{folder}/{name}", **VARIANTS[name])) for name in VARIANTS}
         write("variants", {name: recorder.case(SHARED) for name, recorder in recorders.items()})
     write("smollm2", Recorder(SMOLLM).everything())

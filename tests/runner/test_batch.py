@@ -42,7 +42,7 @@ def test_ragged_prompts_reach_their_positions_and_slots(count, budget):
 
     while state.num_running or state.num_waiting:
         state, plan = scheduler.schedule(state)
-        names |= {row: admitted.request_id for row, admitted, _ in plan.admitted}
+        names |= {row: admitted.request_id for row, admitted, *_ in plan.admitted}
         table[plan.new_pages[:, 0], plan.new_pages[:, 1]] = plan.new_pages[:, 2]
         fields, prepared = fields_and_batch(plan, sharing, table, last, budget)
         counts, rows = (

@@ -1,6 +1,7 @@
 """Drives the scheduler against a stand-in for the GPU that has real pages, so a wrong page gives a wrong token."""
 
 import collections
+import itertools
 import zlib
 
 import numpy as np
@@ -12,22 +13,23 @@ VOCAB = 6
 EOS = 5
 
 
-def next_token(context):
-    return zlib.crc32(bytes(context)) % VOCAB
+def next_token(context, choice=0):
+    return (zlib.crc32(bytes(context)) + choice) % VOCAB
 
 
-def expected_output(request, limits):
-    """What the request gives when it runs alone, with no cache."""
+def expected_output(request, limits, choice=0):
+    """What a choice gives when it runs alone, with no cache."""
     context, output, params = list(request.prompt_token_ids), [], request.params
     while len(context) + len(output) < limits.max_model_len and len(output) != params.max_tokens:
-        output.append(next_token(context + output))
+        output.append(next_token(context + output, choice))
         if output[-1] in limits.eos_token_ids and not params.ignore_eos:
             return output, "stop"
     return output, "length"
 
 
 def request(request_id, prompt, max_tokens=4, **fields):
-    params = SamplingParams(max_tokens=max_tokens, ignore_eos=fields.pop("ignore_eos", True))
+    settings = {name: fields.pop(name) for name in ("ignore_eos", "n", "use_beam_search") if name in fields}
+    params = SamplingParams(max_tokens=max_tokens, **{"ignore_eos": True} | settings)
     return Request(request_id=request_id, prompt_token_ids=list(prompt), params=params, **fields)
 
 
@@ -37,9 +39,13 @@ class Device:
     def __init__(self, limits):
         self.size = limits.block_size
         self.slots, self.table, self.last, self.requests = {}, {}, {}, {}
+        self.choices, self.contexts = {}, {}
 
     def run(self, plan):
-        self.requests.update({row: request for row, request, _ in plan.admitted})
+        self.choices.update({admission.row: admission.choice for admission in plan.admitted})
+        for (source, target), offset in itertools.product(plan.copies, range(self.size)):
+            self.slots[target, offset] = self.slots.get((source, offset))
+        self.requests.update({admission.row: admission.request for admission in plan.admitted})
         self.table.update({(row, place): page for row, place, page in plan.new_pages.tolist()})
         tokens, sampled = iter(plan.tokens.tolist()), []
         for row, start, count, samples in zip(plan.rows, plan.starts, plan.counts, plan.samples, strict=True):
@@ -53,7 +59,7 @@ class Device:
                 assert self.slots[slot][1][:-1] == context, "a slot was computed from another prefix"
                 context = self.slots[slot][1]
             if samples:
-                self.last[row] = next_token(context)
+                self.last[row], self.contexts[row] = next_token(context, self.choices[row]), context
                 sampled.append(self.last[row])
         assert next(tokens, None) is None
         return sampled

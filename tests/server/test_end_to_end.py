@@ -4,18 +4,56 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy import special
 
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
-from tests.checkpoints import write_tiny_llama
-from tests.server.harness import PATIENCE, ROOT, SMALL_ENGINE, Server, ask, tokens
+from tests.checkpoints import TOKENIZER_SIZE, write_tiny_llama
+from tests.models.dense import dense_logits
+from tests.references import load_reference
+from tests.server.harness import PATIENCE, ROOT, SMALL_ENGINE, Server, ask, fails, tokens
 
 REFERENCE = json.loads((ROOT / "tests/references/tiny.json").read_text())
 
 
+def check_decoding(stub, folder):
+    prompt, theirs = REFERENCE["cases"][0]["prompt_token_ids"], load_reference("decoding")
+    never = {False: pb.EARLY_STOPPING_FALSE, True: pb.EARLY_STOPPING_TRUE, "never": pb.EARLY_STOPPING_NEVER}
+    for case in (*theirs["greedy"], *theirs["beams"]):
+        params = case["params"] | {
+            "early_stopping": never[case["params"].get("early_stopping", False)],
+            "bad_words_ids": [{"token_ids": word} for word in case["params"].get("bad_words_ids", ())],
+        }
+        assert [output.token_ids for output in stub.Generate(ask(prompt, **params)).outputs] == case["outputs"]
+
+    scoring = {"prompt_logprobs": 0, "prompt_logits": True, "output_logits": True, "max_tokens": 6, "ignore_eos": True}
+    request = ask(prompt, n=3, seed=1, typical_p=0.9, bad_words=["the"], **scoring)
+    whole, parts = stub.Generate(request), list(stub.GenerateStream(request))
+    logits = dense_logits(folder, prompt + list(whole.outputs[2].token_ids))[:-1]
+    sent = np.frombuffer(whole.prompt_logits + whole.outputs[2].logits[4 * 512 :], "<f4").reshape(-1, 512)
+    np.testing.assert_allclose(sent, logits, atol=1e-3)
+    assert [list(position.by_token_id) for position in whole.prompt_logprobs] == [
+        [],
+        *([token] for token in prompt[1:]),
+    ]
+    assert [len(part.prompt_logprobs) for part in parts] == [len(prompt)] + [0] * (len(parts) - 1)
+    for output in whole.outputs:
+        assert "".join(one.text for part in parts for one in part.outputs if one.index == output.index) == output.text
+    assert stub.Generate(ask(prompt, max_tokens=0)).outputs == [pb.CompletionOutput(finish_reason="length")]
+
+    assert stub.Info(pb.InfoRequest()).logits_processors == ["flatten"]
+    flat = ask(prompt, max_tokens=1, logprobs=1, logprobs_mode="processed_logprobs", logits_processors={"flatten": 0})
+    best = max(entry.logprob for entry in stub.Generate(flat).outputs[0].logprobs[0].by_token_id.values())
+    assert best == pytest.approx(special.log_softmax(logits[len(prompt) - 1, :TOKENIZER_SIZE] / 4).max(), abs=1e-3)
+    with fails("INVALID_ARGUMENT", "n is 5, but max_num_seqs is 4"):
+        stub.Generate(ask(n=5))
+
+
 def test_a_server_equals_transformers_and_compiles_nothing_once_ready(tmp_path):
-    with Server(write_tiny_llama(tmp_path), *SMALL_ENGINE, "--api-server-count=2", fake=False) as server:
+    flags = *SMALL_ENGINE, "--api-server-count=2", "--logits-processors=tests.engine.conftest:flatten"
+    with Server(write_tiny_llama(tmp_path), *flags, fake=False) as server:
         greedy = {"max_tokens": 32, "temperature": 0, "logprobs": 0}
         requests = [ask(case["prompt"], **greedy) for case in REFERENCE["cases"]]
         requests.append(pb.GenerateRequest(messages=REFERENCE["chat"]["messages"], sampling_params=greedy))
@@ -36,6 +74,7 @@ def test_a_server_equals_transformers_and_compiles_nothing_once_ready(tmp_path):
 
         sampled = ask(seed=2**64 - 1, top_k=50, top_p=0.9, presence_penalty=1, logit_bias={9: 2}, min_tokens=16)
         assert server.stub.Generate(sampled) == server.stub.Generate(sampled)
+        check_decoding(server.stub, tmp_path)
         abandoned = server.stub.GenerateStream(ask(max_tokens=500, ignore_eos=True))
         next(abandoned)
         abandoned.cancel()

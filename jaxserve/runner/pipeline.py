@@ -1,0 +1,330 @@
+"""The sampler of the rows that use a rare setting. It works in slices of one size, so it has few programs."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Float32, Int, Int32, UInt32
+
+from jaxserve.models import sampling
+from jaxserve.params import MAX_BAD_WORD_TOKENS, MAX_OFFERS, SamplingParams
+from jaxserve.request import Detail
+from jaxserve.runner import entries, filters, rules, settings
+from jaxserve.runner.entries import PREVIOUS, SAMPLE, STATE, WIDTH, Entries, Stage
+from jaxserve.runner.forward import Forward, Samples, Weights
+from jaxserve.runner.processors import Processor, apply_processors
+from jaxserve.runner.programs import Call, Program
+from jaxserve.runner.rules import Logits
+from jaxserve.runner.sampler import Sampler, Scores, listed_scores, score
+from jaxserve.runner.settings import BREAKS_REPEATS, ENDS_REQUEST
+from jaxserve.runner.store import ProgramStore
+from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Plan, Sampled
+
+type Packed = Int32[Any, "entries WIDTH"]
+type Mask = UInt32[Any, "entries words"]  # bit t % 32 of word t // 32 allows token t
+
+
+class Context(NamedTuple):
+    """What the first program finds out about each entry, for those that follow."""
+
+    rows: Int32[Array, " entries"]  # max_rows for padding
+    positions: Int32[Array, " entries"]
+    sound: Bool[Array, " entries"]  # false if a logit was NaN or +inf
+    top_p: Float32[Array, "entries 1"]
+    mu: Float32[Array, "entries 1"]
+
+
+class Distribution(NamedTuple):
+    raw: Logits  # the model's
+    logits: Logits  # to draw from, with no further temperature; a beam's scores
+    unsteered: Logits  # those, before mirostat
+    context: Context
+
+
+class Offers(NamedTuple):
+    """A beam's best next tokens."""
+
+    tokens: Int32[Array, "entries offers"]
+    scores: Float32[Array, "entries offers"]
+    logprobs: Float32[Array, "entries offers"]
+    ranks: Int32[Array, "entries offers"]
+
+
+class Chosen(NamedTuple):
+    """A slice that the device has been given."""
+
+    places: list[int]  # among the step's samples
+    params: list[SamplingParams]
+    tokens: Int32[Array, " entries"]
+    scores: Scores
+    mu: Float32[Array, " entries"]
+    offers: Offers | None
+    logits: Float32[np.ndarray, "entries vocab"] | None
+
+    def fetch(self, tokens: Int32[np.ndarray, " samples"], extras: dict[int, Sampled]) -> None:
+        """Waits, and adds its entries to a step's results."""
+        tokens[self.places] = np.asarray(self.tokens)[: len(self.places)]
+        scored = listed_scores(self.scores, [settings.logprobs_wanted(params) for params in self.params])
+        mu, offers = np.asarray(self.mu), [np.asarray(column) for column in self.offers or ()]
+        for at, (place, params) in enumerate(zip(self.places, self.params, strict=True)):
+            detail = Detail() if params.output_logits or params.use_beam_search else None
+            if detail and self.logits is not None and params.output_logits:
+                detail.logits = self.logits[at].tobytes()
+            if detail and params.use_beam_search:
+                listed = zip(*(column[at].tolist() for column in offers), strict=True)
+                detail.offers = [offer for offer in listed if offer[1] > -math.inf]
+            extras[place] = Sampled(scored.get(at), detail, entries.carried(mu[at]) if params.mirostat_mode else 0)
+
+
+class Pipeline:
+    """Reads the plain sampler's marks and biases, and writes its last tokens. `Forward.history` has the texts."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        store: ProgramStore | None,
+        sampler: Sampler,
+        processors: Mapping[str, Processor],
+        *,
+        max_rows: int,
+        vocab_size: int,
+        size: int,
+    ) -> None:
+        self.size = size
+        self.params: dict[int, SamplingParams] = {}  # of the rows that it samples, until they are reused
+        self._arrays, self._sampler, self._names, self._max_rows = weights.arrays, sampler, list(processors), max_rows
+        self._vocab_size = vocab_size
+        self._entries, self._stages = np.zeros((max_rows, WIDTH), np.int32), np.full(max_rows, -1)
+        self._words = jax.device_put(np.zeros((max_rows, 2, MAX_BAD_WORD_TOKENS), np.int32))
+        self._mu = jax.device_put(np.zeros(max_rows, np.float32))
+        self._no_mask = jax.device_put(np.full((size, -(-vocab_size // 32)), 2**32 - 1, np.uint32))
+        self._remember = Program(_remember, store, donate=("history", "words"))
+        # A stored program's name says nothing of the users' code.
+        fixed = {"merge": weights.merge, "processors": tuple(processors.values())}
+        self._constrain = Program(_constrain, None if processors else store, donate=("history",), **fixed)
+        self._narrow = Program(_narrow, store, donate=("logits",))
+        self._tail_free = Program(_tail_free, store, donate=("logits",))
+        self._reshape = Program(_reshape, store, donate=("logits",))
+        self._offer = Program(_offer, store)
+        self._choose = Program(_choose, store, donate=("last", "mu"))
+
+    def admit(self, admissions: Iterable[Admission], forward: Forward) -> None:
+        for admission in admissions:
+            row, params = admission.row, admission.request.params
+            if entries.needs_pipeline(params):
+                self.params[row] = params
+                self._entries[row], self._stages[row] = entries.row_entry(admission, self._names)
+                self._upload(forward, row, admission.tokens, entries.row_words(params))
+            elif self.params.pop(row, None):
+                self._stages[row] = -1
+
+    def own(self, rows: Int[np.ndarray, " samples"]) -> Int[np.ndarray, " own"]:
+        """The places of its rows among a step's samples."""
+        return (self._stages[rows] >= 0).nonzero()[0]
+
+    def claim(self, sample_rows: Int32[np.ndarray, " max_rows"], places: Int[np.ndarray, " own"]) -> None:
+        """Moves its rows out of range in a step's packed samples, so the plain sampler takes them for padding."""
+        sample_rows[places] += self._max_rows + 1
+
+    def run(self, plan: Plan, places: Int[np.ndarray, " own"], forward: Forward, samples: Samples) -> list[Chosen]:
+        rows, slices = plan.rows[plan.samples], []
+        places = places[self._stages[rows[places]].argsort(kind="stable")]  # so that few slices run the dear stages
+        previous = plan.tokens[np.cumsum(plan.counts) - 1][plan.samples]
+        for start in range(0, len(places), self.size):
+            part = places[start : start + self.size]
+            packed, stages = self.pack(rows[part], part)
+            # A beam's token is chosen on the host. For any other row, the device knows best.
+            packed[: len(part), PREVIOUS] = np.where(self._stages[rows[part]] & Stage.OFFER, previous[part], IN_FLIGHT)
+            params = [self.params[row] for row in rows[part].tolist()]
+            slices.append(self._run_slice(part.tolist(), params, jax.device_put(packed), stages, forward, samples))
+        return slices
+
+    def pack(self, rows: Int[np.ndarray, " count"], places: Int[np.ndarray, " count"]) -> tuple[Packed, Stage]:
+        """A slice of these rows, at these places among the samples."""
+        packed = np.zeros((self.size, WIDTH), np.int32)
+        packed[: len(rows)], packed[:, SAMPLE] = self._entries[rows], self._max_rows
+        packed[: len(rows), SAMPLE] = packed[: len(rows), STATE] = places
+        return packed, Stage(int(np.bitwise_or.reduce(self._stages[rows], initial=0)))
+
+    def distribution(
+        self, packed: Packed, stages: Stage, forward: Forward, samples: Samples, mask: Mask | None = None
+    ) -> Distribution:
+        """Also adds each row's last token to its history, which is the same for all of that row's entries."""
+        arguments = self._constrain_arguments(packed, forward, samples, self._no_mask if mask is None else mask)
+        forward.history, raw, logits, context = self._constrain(None, *arguments)
+        if Stage.NARROW in stages:
+            logits = self._narrow(None, logits, packed, context)
+        if Stage.TAIL_FREE in stages:
+            logits = self._tail_free(None, logits, packed)
+        logits, unsteered = (
+            self._reshape(None, logits, packed, context) if Stage.RESHAPE in stages else (logits, logits)
+        )
+        return Distribution(raw, logits, unsteered, context)
+
+    def choose(self, packed: Packed, distribution: Distribution) -> tuple[Array, Scores, Array]:
+        """The tokens, which are -1 where there is none, their scores, and mirostat's state after them."""
+        *chosen, self._sampler.last, self._mu = self._choose(None, distribution, packed, self._sampler.last, self._mu)
+        return tuple(chosen)
+
+    def rehearse(self, forward: Forward, samples: Samples) -> None:
+        nothing = np.zeros(0, np.int32)
+        self._upload(forward, self._max_rows, nothing, entries.row_words(SamplingParams()))
+        packed, _ = self.pack(nothing, nothing)
+        jax.block_until_ready(self._run_slice([], [], packed, ~Stage(0), forward, samples).tokens)
+
+    def calls(self, forward: Forward) -> Iterator[Call]:
+        shape: Any = jax.ShapeDtypeStruct
+        last = self._sampler.last
+        packed, logits = shape((self.size, WIDTH), jnp.int32), shape((self.size, self._vocab_size), jnp.float32)
+        each, column = shape((self.size,), jnp.int32), shape((self.size, 1), jnp.float32)
+        context = Context(each, each, shape((self.size,), bool), column, column)
+        distribution = Distribution(logits, logits, logits, context)
+        yield Call(
+            self._constrain, None, self._constrain_arguments(packed, forward, Samples(last, last), self._no_mask)
+        )
+        yield Call(self._narrow, None, (logits, packed, context))
+        yield Call(self._tail_free, None, (logits, packed))
+        yield Call(self._reshape, None, (logits, packed, context))
+        yield Call(self._offer, None, (distribution, packed))
+        yield Call(self._choose, None, (distribution, packed, last, self._mu))
+        words = entries.row_words(SamplingParams())
+        yield Call(self._remember, None, self._upload_arguments(forward, 0, np.zeros(0, np.int32), words))
+
+    def _run_slice(
+        self,
+        places: list[int],
+        params: list[SamplingParams],
+        packed: Packed,
+        stages: Stage,
+        forward: Forward,
+        samples: Samples,
+    ) -> Chosen:
+        distribution = self.distribution(packed, stages, forward, samples)
+        offers = self._offer(None, distribution, packed) if Stage.OFFER in stages else None
+        tokens, scores, mu = self.choose(packed, distribution)
+        for array in (tokens, *scores, mu, *(offers or ())):
+            array.copy_to_host_async()
+        # Fetched at once, though it stalls the next step: left on the device, logits could fill it.
+        logits = np.asarray(distribution.raw) if any(one.output_logits for one in params) else None
+        return Chosen(places, params, tokens, scores, mu, offers, logits)
+
+    def _constrain_arguments(self, packed: Any, forward: Forward, samples: Samples, mask: Mask) -> tuple[Any, ...]:
+        state = _Rows(forward.table, self._words, self._mu, self._sampler.last, *self._sampler.by_token)
+        return self._arrays, forward.hidden, forward.history, state, samples, packed, mask
+
+    def _upload(self, forward: Forward, row: int, tokens: np.ndarray, words: np.ndarray) -> None:
+        forward.history, self._words = self._remember(None, *self._upload_arguments(forward, row, tokens, words))
+
+    def _upload_arguments(self, forward: Forward, row: int, tokens: np.ndarray, words: np.ndarray) -> tuple[Any, ...]:
+        padded = np.full(forward.table.shape[1] * forward.history.shape[1], -1, np.int32)
+        padded[: len(tokens)] = tokens
+        return forward.history, self._words, forward.table, np.int32(row), padded, words
+
+
+class _Rows(NamedTuple):
+    """The device's state, by row."""
+
+    table: Array
+    words: Array
+    mu: Array
+    last: Array
+    marks: Array
+    biases: Array
+    bans: Array  # for all rows
+
+
+def _remember(
+    _: None, history: Array, words: Array, table: Array, row: Array, tokens: Array, its_words: Array
+) -> tuple[Array, Array]:
+    places, offsets = jnp.divmod(jnp.arange(len(tokens)), history.shape[1])
+    pages = jnp.where(tokens < 0, len(history), table[row][places])
+    return history.at[pages, offsets].set(tokens, mode="drop"), words.at[row].set(its_words, mode="drop")
+
+
+def _constrain(
+    _: None,
+    arrays: list[Array],
+    hidden: Float[Array, "states hidden"],
+    history: Int32[Array, "pages page_size"],
+    state: _Rows,
+    samples: Samples,
+    packed: Packed,
+    mask: Mask,
+    *,
+    merge: Any,
+    processors: tuple[Processor, ...],
+) -> tuple[Array, Logits, Logits, Context]:
+    """The head, every bias, penalty and ban, and the temperature."""
+    entry, max_rows, (num_pages, page_size) = Entries(packed), len(state.table), history.shape
+    sample = entry.sample[:, 0]
+    rows = samples.rows.at[sample].get(mode="fill", fill_value=0) - (max_rows + 1)  # as `claim` left them
+    real = rows >= 0
+    rows, length = jnp.where(real, rows, max_rows), jnp.where(real, samples.positions[sample], 0)[:, None]
+
+    pages, (place, offset) = state.table[rows], jnp.divmod(length - 1, page_size)
+    page = jnp.where(length > entry.uploaded, jnp.take_along_axis(pages, place, axis=1, mode="clip"), num_pages)
+    previous = jnp.where(entry.previous == IN_FLIGHT, state.last[rows, None], entry.previous)
+    history = history.at[page, offset].set(previous, mode="drop")
+    mu = jnp.where(length > entry.uploaded, state.mu[rows, None], entry.first_mu)
+    text = rules.text_of(history[pages].reshape(len(rows), -1), length, entry.drafts, entry.num_drafts)
+
+    raw, marks = merge(arrays).logits(hidden[entry.state[:, 0]]), state.marks[rows]
+    # As in transformers, a beam's penalties apply to its logprobs, which are not normalised again.
+    logits = jnp.where(entry.use_beam_search > 0, jax.nn.log_softmax(raw / entry.temperature), raw)
+    logits = rules.watermark(logits + state.biases[rows] + state.bans, entry, text)
+    logits = rules.penalties(rules.repeats(logits, entry, text, marks & BREAKS_REPEATS != 0), entry, text)
+    too_early = (text.length - entry.prompt_length < entry.min_tokens) & (marks & ENDS_REQUEST != 0)
+    allowed = (mask[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(rows), -1)[:, : raw.shape[1]]
+    logits = rules.bad_words(jnp.where(too_early | (allowed == 0), -jnp.inf, logits), text, state.words[rows])
+    logits = apply_processors(logits, entry, text, processors)
+
+    sound = (raw < jnp.inf).all(axis=1) & (logits < jnp.inf).all(axis=1)
+    context = Context(rows, text.length[:, 0], sound, rules.decayed_top_p(entry, text), mu)
+    return history, raw, filters.temperature(logits, entry, last=False), context
+
+
+def _narrow(_: None, logits: Logits, packed: Packed, context: Context) -> Logits:
+    return filters.narrow(logits, Entries(packed), context.top_p)
+
+
+def _tail_free(_: None, logits: Logits, packed: Packed) -> Logits:
+    return filters.tail_free(logits, Entries(packed))
+
+
+def _reshape(_: None, logits: Logits, packed: Packed, context: Context) -> tuple[Logits, Logits]:
+    entry = Entries(packed)
+    logits = filters.reshape(logits, entry, _keys(entry, context))
+    return filters.mirostat(logits, entry, context.mu), logits
+
+
+def _offer(_: None, distribution: Distribution, packed: Packed) -> Offers:
+    reported = _reported(distribution, Entries(packed))
+    scores, tokens = sampling.likeliest(distribution.logits, min(MAX_OFFERS, reported.shape[1]))
+    values = jnp.take_along_axis(reported, tokens, axis=1, mode="clip")
+    ranks = 1 + (reported[:, None, :] > values[:, :, None]).sum(axis=2, dtype=jnp.int32)
+    return Offers(tokens, scores, values - jax.nn.logsumexp(reported, axis=1, keepdims=True), ranks)
+
+
+def _choose(
+    _: None, distribution: Distribution, packed: Packed, last: Array, mu: Array
+) -> tuple[Array, Scores, Array, Array, Array]:
+    entry, (_raw, logits, unsteered, context) = Entries(packed), distribution
+    tokens = sampling.draw(logits, _keys(entry, context), 1.0 - entry.greedy[:, 0])
+    scores = score(_reported(distribution, entry), tokens)
+    logprob = jnp.take_along_axis(jax.nn.log_softmax(unsteered), tokens[:, None], axis=1)
+    next_mu = filters.next_mu(entry, context.mu, logprob)[:, 0]
+    # A beam with no way on just ends. Its token is not used.
+    usable = context.sound & ((logits > -jnp.inf).any(axis=1) | (entry.use_beam_search[:, 0] > 0))
+    tokens, rows = jnp.where(usable, tokens, -1), context.rows
+    return tokens, scores, next_mu, last.at[rows].set(tokens, mode="drop"), mu.at[rows].set(next_mu, mode="drop")
+
+
+def _reported(distribution: Distribution, entry: Entries) -> Logits:
+    return jnp.where(entry.processed > 0, distribution.logits, distribution.raw)
+
+
+def _keys(entry: Entries, context: Context) -> Array:
+    return settings.noise_keys(entry.seed_high[:, 0], entry.seed_low[:, 0], context.positions)
