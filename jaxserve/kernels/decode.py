@@ -26,9 +26,17 @@ def scratch(tiling: Tiling, dim: int, dtype: Any, cache_dtype: Any) -> list[Any]
 
 
 def body(
-    target: Target, tile: Tile, advance: Callable[[Array, Item, Array], Array], out: Ref, lse: Ref, smem: list[Ref]
+    target: Target,
+    tile: Tile,
+    advance: Callable[[Array, Item, Array], Array],
+    out: Ref,
+    partials: tuple[Ref, Ref] | None,
+    smem: list[Ref],
 ) -> None:
-    """Works through a list from this block's cursor. `lse`, if given, gets each row's log2 of its sum of weights."""
+    """Works through a list from this block's cursor.
+
+    An item with only some of its keys goes to `partials`: its rows, and the log2 of each one's sum of weights.
+    """
     (queries, ring, widened), ops, refs = smem, target.ops, tile.refs
     stages = ring.shape[0]
 
@@ -43,7 +51,7 @@ def body(
             def _() -> None:
                 slot, rows = lax.rem(step, stages), tile.key_rows(item, head, step, item.stop, pages)
                 for which, cache in ((K, refs.k_cache), (V, refs.v_cache)):
-                    ops.copy_rows(cache, rows, ring.at[slot, which], once=lse is not None)
+                    ops.copy_rows(cache, rows, ring.at[slot, which], once=partials is not None)
 
             ops.commit_copies()
 
@@ -57,7 +65,7 @@ def body(
             if widened is not None:
                 if which == K:
                     ops.wait_copies(stages - 2)
-                ops.widen(ring.at[lax.rem(step, stages), which], widened.at[which])
+                ops.widen(ring.at[lax.rem(step, stages), which], widened.at[which], hopper=target.hopper)
 
         def fold(step: Array, state: tuple[Array, Softmax, Array]) -> tuple[Array, Softmax, Array]:
             acc, softmax, pages = state
@@ -81,10 +89,15 @@ def body(
         factors = tile.factors(head)
         widen(0, K)
         acc, softmax, _ = lax.fori_loop(0, steps, fold, (full(queries.shape, 0, MATRIX), tile.empty(), ahead[-1]))
-        tile.store(acc, softmax, item, head, queries, out)
-        if lse is not None:
-            logs = softmax.top + jnp.log2(softmax.total)
-            ops.store_entries(lse, tile.query_rows(item.to, item, head, MATRIX_ROW), logs, MATRIX_ROW)
+        rows = tile.normalised(acc, softmax, queries)
+        pl.when(item.to < 0)(lambda: ops.store_rows(out, tile.query_rows(item.token, item, head), 0, rows))
+        if partials is not None:
+
+            @pl.when(item.to >= 0)
+            def _() -> None:
+                ops.store_rows(partials[0], tile.query_rows(item.to, item, head), 0, rows)
+                logs = softmax.top + jnp.log2(softmax.total)
+                ops.store_entries(partials[1], tile.query_rows(item.to, item, head, MATRIX_ROW), logs, MATRIX_ROW)
 
     def turn(state: tuple[Array, Item, Array]) -> tuple[Array, Item, Array]:
         cursor = advance(*state)

@@ -1,6 +1,7 @@
-"""`ptx` in plain Pallas, for the interpreter, which cannot run inline code. Copies finish at once."""
+"""`ptx` and `stream_ptx` in plain Pallas, for the interpreter, which cannot run inline code. Copies finish at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
@@ -9,7 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
-from jaxserve.kernels.layouts import Ref, padded
+from jaxserve.kernels.layouts import TILED, Boxes, Ref, padded
+from jaxserve.kernels.matrix import unpack_int4
 
 
 def _take(array: Array, index: Array) -> Array:
@@ -23,12 +25,17 @@ def _put(ref: Ref, shape: tuple[int, ...], index: Array, store: Callable[[Array,
         pl.when(inside)(lambda: store(i, ref.at[jnp.unravel_index(index[i], shape)]))
 
 
-def load_entries(ref: Ref, index: Int[Array, " n"], layout: object) -> Shaped[Array, " n"]:
-    return _take(ref[...].ravel(), index)
+def load_entries(ref: Ref, index: Int[Array, " *n"], layout: object) -> Shaped[Array, " *n"]:
+    entries = _take(ref[...].ravel(), index)
+    return entries.astype(jnp.float32) if ref.dtype.itemsize == 2 else entries
 
 
-def store_entries(ref: Ref, index: Int[Array, " n"], values: Shaped[Array, " n"], layout: object) -> None:
-    _put(ref, ref.shape, index, lambda i, entry: entry.set(values[i]))
+def store_entries(ref: Ref, index: Int[Array, " *n"], values: Shaped[Array, " *n"], layout: object) -> None:
+    if index.ndim == 1:  # one by one, so that a race between blocks is found
+        _put(ref, ref.shape, index, lambda i, entry: entry.set(values[i]))
+    else:
+        flat = ref[...].ravel().at[index].set(values.astype(ref.dtype), mode="drop", wrap_negative_indices=False)
+        ref[...] = flat.reshape(ref.shape)
 
 
 def load_rows(ref: Ref, index: Int[Array, " n"], column: ArrayLike, columns: int) -> Shaped[Array, "n columns"]:
@@ -54,8 +61,13 @@ def copy_rows(ref: Ref, index: Int[Array, " n"], tile: Ref, *, once: bool = Fals
     tile[...] = load_rows(ref, index, 0, tile.shape[1])
 
 
-def widen(raw: Ref, tile: Ref) -> None:
+def widen(raw: Ref, tile: Ref, *, hopper: bool) -> None:
     tile[...] = raw[...][:, : tile.shape[1]].astype(tile.dtype)
+
+
+def narrow(x: Float[Array, "m n"], dtype: Any) -> Float[Array, "m n"]:
+    largest = float(jnp.finfo(dtype).max)
+    return (x.clip(-largest, largest) if dtype.itemsize == 1 else x).astype(dtype)
 
 
 def any_positive(x: Float[Array, "m n"]) -> Bool[Array, ""]:
@@ -84,8 +96,43 @@ def copy_pieces(cache: Ref, index: Int[Array, " n"], tile: Ref, barrier: Ref) ->
     arrive(barrier)
 
 
+def copy_boxes(ref: Ref, boxes: Boxes, at: Sequence[ArrayLike], tiles: Ref, barrier: Ref, *, mode: str) -> None:
+    number, *places = jnp.indices((tiles.shape[0], *boxes.box))
+    places[-1] += number * boxes.box[-1]
+    places = [place + first for place, first in zip(places, at, strict=True)]
+    inside = jnp.stack([place < size for place, size in zip(places, boxes.shape, strict=True)]).all(axis=0)
+    index = sum(place * stride for place, stride in zip(places, boxes.strides, strict=True))
+    tiles[...] = _take(ref[...].ravel(), jnp.where(inside, index, -1)).reshape(tiles.shape)
+    publish_tiles()
+
+
+def widen_levels(tile: Ref, first: int, groups: Ref, dtype: Any) -> Float[Array, "64 64"]:
+    if groups is None:
+        return tile[...][:, first : first + 64].astype(dtype)
+    runs, words = tile[...][:, first // 8 : first // 8 + 8], groups[...][:, None]
+    levels = unpack_int4(runs).astype(dtype)
+    scale = lax.bitcast_convert_type(words >> 16 << 16, jnp.float32)
+    return (levels - (words & 15).astype(dtype)) * scale.astype(dtype)
+
+
+def multiply(acc: Ref, left: Float[Array, "m k"], right: Ref) -> None:
+    """The interpreter's `wgmma` takes nothing from registers."""
+
+    def run(tile: Ref) -> None:
+        tile[...] = left
+        publish_tiles()
+        plgpu.wgmma(acc, tile, right)
+        plgpu.wgmma_wait(0)
+
+    pl.run_scoped(run, plgpu.SMEM(left.shape, left.dtype, transforms=TILED), collective_axes="warpgroup")
+
+
+def swap_eights(x: Float[Array, "64 n"]) -> Float[Array, "64 n"]:
+    return x[jnp.arange(len(x)) ^ 8]
+
+
 def _nothing(*args: object) -> None:
     """The interpreter runs a warpgroup as one thread."""
 
 
-commit_copies = wait_copies = sync_warpgroup = _nothing
+commit_copies = wait_copies = sync_warpgroup = count_up = await_count = _nothing

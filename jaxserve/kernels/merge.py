@@ -21,8 +21,9 @@ def tasks(heads: int, dim: int) -> int:
 
 def body(ops: Any, parts: Ref, partial: Ref, lse: Ref, out: Ref, *, tile: int, worker: Array, workers: int) -> None:
     """Does one warpgroup's share, out of `workers`. `tile` is the tokens in a decode tile."""
-    (tokens, heads, dim), seqs = out.shape, parts.shape[0]
-    each, chunks, padding = tasks(heads, dim), padded(dim) // 64, parts[0, Parts._fields.index("padding")]
+    tokens, heads, dim = out.shape
+    each, chunks = tasks(heads, dim), padded(dim) // 64
+    padding, seqs = (parts[0, Parts._fields.index(name)] for name in ("padding", "listed"))
 
     def strided(count: Any) -> Any:
         return pl.loop(0, divide(jnp.maximum(count - worker + (workers - 1), 0), workers))

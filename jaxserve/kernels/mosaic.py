@@ -1,7 +1,8 @@
 """Attention in Mosaic GPU, in two launches.
 
 The first runs the decode body on the sequences with few new tokens, their keys split evenly over the card, and
-leaves partial results. The second runs the sequences with many, if the shapes allow any, and merges those results.
+leaves partial results where a sequence was split. The second runs the sequences with many, if the shapes allow any,
+and merges those results.
 """
 
 import dataclasses
@@ -29,27 +30,26 @@ def attend(problem: Problem, target: Target) -> Float[Array, "tokens heads dim"]
     problem = dataclasses.replace(problem, **{name: aligned(getattr(problem, name)) for name in sorted(passed)})
     narrow = decode_tiling(target, dim, fp8)
     items, parts = plan.decode_plan(problem, narrow)
-    partials = (parts, *_decode(problem, target, narrow, items))
+    whole_rows, *partial = _decode(problem, target, narrow, items)
+    out, partials = jax.new_ref(whole_rows), (parts, *partial)
     join = functools.partial(merge.body, target.ops, tile=narrow.rows // problem.group)
     if problem.query_starts is not None and tokens > narrow.rows // problem.group:
         wide = prefill_tiling(target, dim, fp8)
-        return _prefill(problem, target, wide, plan.prefill_plan(problem, wide, narrow), partials, join)
+        _prefill(problem, target, wide, plan.prefill_plan(problem, wide, narrow), partials, join, out)
+        return jax.freeze(out)
     blocks = min(len(parts) * merge.tasks(heads, dim), 4 * target.sms)
 
-    def body(*refs: Ref) -> None:
-        join(*refs, worker=lax.axis_index("block"), workers=blocks)
+    def body(parts: Ref, partial: Ref, lse: Ref) -> None:
+        join(parts, partial, lse, out, worker=lax.axis_index("block"), workers=blocks)
 
-    return target.kernel(body, "attention_merge", blocks, out_type=_like(problem.q))(*partials)
-
-
-def _like(x: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    target.kernel(body, "attention_merge", blocks)(*partials)
+    return jax.freeze(out)
 
 
 def _operands(problem: Problem, items: Array) -> Operands:
     k, v = (cache.reshape(-1, *cache.shape[2:]) for cache in (problem.k_cache, problem.v_cache))
-    scales = (None if scale is None else scale.reshape(1) for scale in (problem.k_scale, problem.v_scale))
-    return Operands(problem.q, k, v, problem.page_table, items, problem.alibi_slopes, *scales, problem.hidden)
+    k_scale, v_scale = (None if scale is None else scale.reshape(1) for scale in (problem.k_scale, problem.v_scale))
+    return Operands(problem.q, k, v, problem.page_table, items, problem.alibi_slopes, k_scale, v_scale, problem.hidden)
 
 
 def _tile(problem: Problem, target: Target, refs: Operands, rows: int, keys: int) -> Tile:
@@ -64,18 +64,19 @@ def _tile(problem: Problem, target: Target, refs: Operands, rows: int, keys: int
     )
 
 
-def _decode(problem: Problem, target: Target, tiling: Tiling, items: Array) -> tuple[Array, Array]:
+def _decode(problem: Problem, target: Target, tiling: Tiling, items: Array) -> tuple[Array, Array, Array]:
     (_, heads, dim), kv_heads, rows = problem.q.shape, problem.k_cache.shape[2], plan.part_rows(problem, tiling)
 
-    def body(refs: Operands, partial: Ref, lse: Ref, smem: list[Ref]) -> None:
+    def body(refs: Operands, out: Ref, partial: Ref, lse: Ref, smem: list[Ref]) -> None:
         tile = _tile(problem, target, refs, tiling.rows, tiling.keys)
-        decode.body(target, tile, lambda _, item, head: item.following * kv_heads + head, partial, lse, smem)
+        decode.body(target, tile, lambda _, item, head: item.following * kv_heads + head, out, (partial, lse), smem)
 
     return target.kernel(
         body,
         "attention_decode",
         plan.decode_workers(problem, tiling) * kv_heads,
         out_type=(
+            jax.ShapeDtypeStruct(problem.q.shape, problem.q.dtype),
             jax.ShapeDtypeStruct((rows, heads, dim), problem.q.dtype),
             jax.ShapeDtypeStruct((rows, heads), jnp.float32),
         ),
@@ -83,11 +84,13 @@ def _decode(problem: Problem, target: Target, tiling: Tiling, items: Array) -> t
     )(_operands(problem, items))
 
 
-def _prefill(problem: Problem, target: Target, tiling: Tiling, items: Array, partials: tuple, join: Any) -> Array:
+def _prefill(
+    problem: Problem, target: Target, tiling: Tiling, items: Array, partials: tuple, join: Any, out: Ref
+) -> None:
     types = problem.q.shape[2], problem.q.dtype, problem.k_cache.dtype
     workers = tiling.rows // 64
 
-    def on_hopper(refs: Operands, partials: tuple, out: Ref, smem: prefill.Scratch) -> None:
+    def on_hopper(refs: Operands, partials: tuple, smem: prefill.Scratch) -> None:
         block = lax.axis_index("block")
 
         def then(warpgroup: Array) -> None:
@@ -95,12 +98,12 @@ def _prefill(problem: Problem, target: Target, tiling: Tiling, items: Array, par
 
         prefill.body(target, _tile(problem, target, refs, 64, tiling.keys), tiling, out, smem, then)
 
-    def on_ampere(refs: Operands, partials: tuple, out: Ref, smem: list[Ref]) -> None:
+    def on_ampere(refs: Operands, partials: tuple, smem: list[Ref]) -> None:
         tile = _tile(problem, target, refs, tiling.rows, tiling.keys)
         decode.body(target, tile, lambda cursor, *_: snake(cursor, tiling.blocks), out, None, smem)
         join(*partials, out, worker=lax.axis_index("block"), workers=tiling.blocks)
 
-    launch = functools.partial(target.kernel, name="attention_prefill", blocks=tiling.blocks, out_type=_like(problem.q))
+    launch = functools.partial(target.kernel, name="attention_prefill", blocks=tiling.blocks)
     if target.hopper:
         smem = prefill.scratch(target, tiling, *types)
         kernel = launch(
@@ -108,4 +111,4 @@ def _prefill(problem: Problem, target: Target, tiling: Tiling, items: Array, par
         )
     else:
         kernel = launch(on_ampere, scratch_types=[decode.scratch(tiling, *types)])
-    return kernel(_operands(problem, items), partials)
+    kernel(_operands(problem, items), partials)

@@ -27,7 +27,7 @@ class Item(NamedTuple):
     stop: Array
     length: Array  # slots from here on may hold anything
     window: Array
-    to: Array  # the first token's row in the output
+    to: Array  # the first token's row among the partial results; -1 if the item has all its keys, and needs no merge
     following: Array  # the block's next item, in a decode list
 
 
@@ -35,12 +35,13 @@ class Parts(NamedTuple):
     """Where a sequence's partial results are. Part j of a range is j tiles of tokens after the first."""
 
     token: Array
-    tokens: Array  # 0 if the prefill kernel has the sequence
+    tokens: Array
     own: Array
     own_count: Array
     shared: Array
     shared_count: Array
     padding: Array  # the batch's first padding token
+    listed: Array  # how many sequences need a merge. They come first
 
 
 class _Batch(NamedTuple):
@@ -135,6 +136,13 @@ def decode_plan(problem: Problem, tiling: Tiling) -> tuple[Int[Array, "items fie
     begins, total = ends - steps, ends[-1]
     share = jnp.maximum((total + workers - 1) // workers, 1)
 
+    first = to + begins // share * tile
+    parts = jnp.where(steps > 0, (ends - 1) // share - begins // share + 1, 0)
+    extra = (first[seqs + leader] + seq - leader, parts[seqs + leader]) if uses_hint(problem) else (0, 0)
+    whole = (parts[:seqs] == 1) & (extra[1] == 0)
+    listed = _running_sum(((new > 0) & ~whole).astype(jnp.int32))
+    merges = _table(token, new, first[:seqs], parts[:seqs], *extra, batch.starts[-1], listed[-1])[_owner(listed, seq)]
+
     # An item begins wherever a worker or a unit does. The last begins at `total`, so it is empty.
     at = jnp.concatenate([jnp.arange(workers) * share, ends])
     unit, worker = _owner(ends, at), at // share
@@ -148,13 +156,10 @@ def decode_plan(problem: Problem, tiling: Tiling) -> tuple[Int[Array, "items fie
         stop=jnp.minimum(stop[unit], origin + limit * tiling.keys),
         length=stop[unit],
         window=jnp.where(unit < seqs, batch.window, 2**30),
-        to=to[unit] + worker * tile,
+        to=jnp.where(whole.at[unit].get(mode="fill", fill_value=False), -1, to[unit] + worker * tile),
         following=jnp.where(ends[unit] < limit, workers + unit, len(at) - 1),
     )
-    first = to + begins // share * tile
-    parts = jnp.where(steps > 0, (ends - 1) // share - begins // share + 1, 0)
-    extra = (first[seqs + leader] + seq - leader, parts[seqs + leader]) if uses_hint(problem) else (0, 0)
-    return _table(*items), _table(token, new, first[:seqs], parts[:seqs], *extra, batch.starts[-1])
+    return _table(*items), merges
 
 
 def prefill_plan(problem: Problem, tiling: Tiling, decode: Tiling) -> Int[Array, "items fields"]:
@@ -173,5 +178,5 @@ def prefill_plan(problem: Problem, tiling: Tiling, decode: Tiling) -> Int[Array,
     stop = jnp.maximum(position + count, start + 1)
     # Lengths within a fifth of each other count as equal, which keeps a sequence's tiles together for the L2 cache.
     rank = jnp.where(count > 0, jnp.floor(4 * jnp.log2(stop - start)), -1)
-    items = _table(token, count, position, seq, start, stop, batch.lengths[seq], batch.window, token, 0)
+    items = _table(token, count, position, seq, start, stop, batch.lengths[seq], batch.window, -1, 0)
     return items[jnp.argsort(-rank, stable=True)]

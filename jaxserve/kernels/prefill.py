@@ -141,7 +141,7 @@ def _load(tile: Tile, ring: _Ring, item: Item, head: Array, step: Array, count: 
         for which in (K, V):
             ops.wait_copies(V - which)
             if raw is not None:
-                ops.widen(raw.at[which], ring.claim(count, which))
+                ops.widen(raw.at[which], ring.claim(count, which), hopper=True)
             ops.publish_tiles()
             ops.sync_warpgroup()
             ops.arrive(ring.filled(count, which)[0])
@@ -199,7 +199,7 @@ def _compute(target: Target, tile: Tile, tiling: Tiling, ring: _Ring, out: Ref, 
         ops.wait(*ring.filled(last, V))
         acc = matmul.accumulate(target, acc, weights, ring.tile(last, V))
         ring.free(last, V)
-        tile.store(acc, softmax, item, head, queries, out)
+        ops.store_rows(out, tile.query_rows(item.token, item, head), 0, tile.normalised(acc, softmax, queries))
         return done + steps, 1 - side, cursor, *following
 
     cursor, side = lax.axis_index("block"), jnp.int32(0)

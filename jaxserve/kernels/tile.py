@@ -182,16 +182,14 @@ class Tile:
         weights = jnp.exp2(scores * scale - per_row(top, self.keys))
         return weights, Decay(needed, factor), Softmax(top, sums + _by_thread(jnp.add, weights))
 
-    def store(
-        self, acc: Float[Array, "rows dim"], softmax: Softmax, item: Item, head: Array, via: Ref, out: Ref
-    ) -> None:
-        """Normalises the rows and writes them out, by way of shared memory so that the stores are wide."""
+    def normalised(self, acc: Float[Array, "rows dim"], softmax: Softmax, via: Ref) -> Float[Array, "rows dim"]:
+        """Passes the rows through shared memory, so that they can be stored with wide instructions."""
         v_scale = 1.0 if self.refs.v_scale is None else self.refs.v_scale[0]
         result = acc * per_row(v_scale / softmax.total, acc.shape[1])
         self.ops.sync_warpgroup()
         via[...] = result.astype(via.dtype)
         self.ops.sync_warpgroup()
-        self.ops.store_rows(out, self.query_rows(item.to, item, head), 0, plgpu.load(via, layout=ROWS))
+        return plgpu.load(via, layout=ROWS)
 
 
 def snake(cursor: Array, blocks: int) -> Array:

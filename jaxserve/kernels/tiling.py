@@ -8,7 +8,7 @@ import jax
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
-from jaxserve.kernels import emulated, ptx
+from jaxserve.kernels import emulated, ptx, stream_ptx
 from jaxserve.kernels.layouts import TILED, padded
 
 KIB = 1024
@@ -25,13 +25,17 @@ class Target:
     def ops(self) -> Any:
         return emulated if self.interpret else ptx
 
+    @property
+    def stream_ops(self) -> Any:
+        return emulated if self.interpret else stream_ptx
+
     def kernel(self, body: Callable[..., None], name: str, blocks: int, **options: Any) -> Callable[..., Any]:
         # The bodies place every barrier and choose every layout themselves.
         params = plgpu.CompilerParams(
             approx_math=True,
             unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
-            reduction_scratch_bytes=0,
+            reduction_scratch_bytes=options.pop("reduction_bytes", 0),
         )
         return plgpu.kernel(
             body,

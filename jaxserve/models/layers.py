@@ -8,6 +8,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.matrix import Matrix
+
 
 def project(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike
@@ -25,6 +27,8 @@ class Quantized(Protocol):
     """A pytree that stands for a matrix, and multiplies by it in its own way."""
 
     def project(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]: ...
+
+    def matrix(self) -> Matrix: ...
 
 
 class Linear(nnx.Module):

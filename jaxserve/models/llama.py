@@ -11,8 +11,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxserve.errors import InvalidInputError
+from jaxserve.models import fused
 from jaxserve.models.batch import Batch
-from jaxserve.models.cache import Cache, LayerCache, attend, write
+from jaxserve.models.cache import Cache, LayerCache, Scales, attend, write
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.layers import Linear, RMSNorm, project
 from jaxserve.models.rope import Rotation, rotate, rotation_at
@@ -66,6 +67,10 @@ class Layer(nnx.Module):
             for name in (f"{index}.k_scale", f"{index}.v_scale")
         )
 
+    @property
+    def scales(self) -> Scales:
+        return None if self.k_scale is None or self.v_scale is None else (self.k_scale[...], self.v_scale[...])
+
     # All layers have one structure, so this is traced and lowered once for the whole model.
     @functools.partial(jax.jit, static_argnames="implementation")
     def __call__(
@@ -74,9 +79,8 @@ class Layer(nnx.Module):
         heads, kv_heads = self.config.num_heads, self.config.num_kv_heads
         qkv = self.qkv(self.attention_norm(x)).reshape(len(x), -1, self.config.head_dim)
         q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
-        scales = None if self.k_scale is None or self.v_scale is None else (self.k_scale[...], self.v_scale[...])
-        kv = write(rotate(k, rotation), v, batch, kv, scales, implementation)
-        mixed = attend(rotate(q, rotation), batch, kv, scales, implementation)
+        kv = write(rotate(k, rotation), v, batch, kv, self.scales, implementation)
+        mixed = attend(rotate(q, rotation), batch, kv, self.scales, implementation)
         x += self.out(mixed.reshape(len(x), -1))
         gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=1)
         gated = jax.nn.silu(gate.astype(jnp.float32)) * up
@@ -111,12 +115,15 @@ class Llama(nnx.Module):
         # An id outside the vocabulary gives NaN, not another token's embedding.
         x = self.embedding[...].at[batch.tokens].get(mode="fill", wrap_negative_indices=False)
         rotation = rotation_at(batch.positions, self.config.rope, self.config.head_dim)
-        inputs, written = [], []
-        for layer, kv in zip(self.layers, cache.layers, strict=True):
-            inputs.append(x)
-            x, kv = layer(x, kv, batch, rotation, cache.implementation)
-            written.append(kv)
-        return self.norm(x), [inputs[i] for i in taps], replace(cache, layers=tuple(written))
+        if fused.serves(self, cache.implementation, len(x)):
+            states, written = fused.run_layers(self, x, batch, cache, rotation)
+        else:
+            states, written = [x], []
+            for layer, kv in zip(self.layers, cache.layers, strict=True):
+                x, kv = layer(x, kv, batch, rotation, cache.implementation)
+                states.append(x)
+                written.append(kv)
+        return self.norm(states[-1]), [states[i] for i in taps], replace(cache, layers=tuple(written))
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """Float32 logits. Pass only the rows that you will sample from: the head is the largest matmul."""

@@ -1,7 +1,7 @@
 """Quantised weights: how a matrix is rounded, and how each type multiplies.
 
-A type's fields are the tensors that a checkpoint stores, under their names there. Its `project` is the only place that
-reads them, so a kernel for a type replaces one function, and any packing that it wants belongs in `make_weight`.
+`quantize` gives the tensors that a checkpoint stores, and `make_weight` packs them for the device. A type's `project`
+multiplies in XLA; its `matrix` hands the same arrays to the fused kernel.
 """
 
 from collections.abc import Mapping
@@ -10,9 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import ShapeDtypeStruct, lax
-from jaxtyping import Array, BFloat16, Float, Float32, Int8, UInt8
+from jaxtyping import Array, Float, Float32, Int8, UInt32
 
+from jaxserve.kernels.matrix import Matrix, pack_int4, unpack_int4
 from jaxserve.models.layers import Quantized, project
 
 FP8_KINDS = ("fp8", "fp8_static")
@@ -44,6 +46,10 @@ class Fp8Weight:
         sums = project(rounded, self.weight, jnp.bfloat16 if x.dtype == jnp.bfloat16 else jnp.float32)
         return (sums[: len(x)] * scale * self.weight_scale.T).astype(x.dtype)
 
+    def matrix(self) -> Matrix:
+        input_scale = None if self.input_scale is None else self.input_scale.reshape(1)
+        return Matrix(self.weight, self.weight_scale, input_scale=input_scale)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
@@ -56,21 +62,27 @@ class Int8Weight:
     def project(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         return _project_widened(x, self.weight, self.weight_scale)
 
+    def matrix(self) -> Matrix:
+        return Matrix(self.weight, self.weight_scale)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Int4Weight:
     """Integers from 0 to 15, with a scale and a zero point for each group of neighbouring inputs."""
 
-    weight: UInt8[Array, "outputs inputs/2"]  # an even input in the low four bits, the next in the high four
-    weight_scale: BFloat16[Array, "outputs groups"]
-    weight_zero_point: UInt8[Array, "outputs groups"]
+    weight: UInt32[Array, "outputs inputs/8"]
+    groups: UInt32[Array, "groups outputs"]  # a bfloat16 scale in the high half, the zero point in the low
 
     def project(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        levels = (self.weight[..., None] >> lax.iota(jnp.uint8, 2) * 4) & 15
-        groups = levels.reshape(*self.weight_scale.shape, -1).astype(jnp.float32)
-        weight = (groups - self.weight_zero_point[..., None]) * self.weight_scale[..., None]
+        levels = unpack_int4(self.weight)
+        words = lax.optimization_barrier(self.groups.T)[..., None]
+        scale = lax.bitcast_convert_type(words >> 16 << 16, jnp.float32)
+        weight = (levels.reshape(*words.shape[:2], -1).astype(jnp.float32) - (words & 15)) * scale
         return project(x, weight.reshape(len(weight), -1).astype(x.dtype), x.dtype)
+
+    def matrix(self) -> Matrix:
+        return Matrix(self.weight, groups=self.groups)
 
 
 def _project_widened(
@@ -89,7 +101,10 @@ def has_fp8_arithmetic() -> bool:
 def make_weight(quantization: str, tensors: Mapping[str, Any]) -> Quantized:
     if quantization in FP8_KINDS:
         return Fp8Weight(**tensors, weights_only=not has_fp8_arithmetic())
-    return Int8Weight(**tensors) if quantization == "int8" else Int4Weight(**tensors)
+    if quantization == "int8":
+        return Int8Weight(**tensors)
+    groups = tensors["weight_scale"].view(np.uint16).astype(np.uint32) << 16 | tensors["weight_zero_point"]
+    return Int4Weight(weight=pack_int4(tensors["weight"]), groups=groups.T)
 
 
 def tensor_types(quantization: str, outputs: int, inputs: int) -> dict[str, ShapeDtypeStruct]:
@@ -122,7 +137,7 @@ def quantize(quantization: str, matrix: Float32[Any, "outputs inputs"]) -> dict[
     step = scale.astype(xp.float32)  # the levels are chosen for the scale as it is stored
     zero = xp.round(-low / step)
     levels = (xp.round(groups / step[..., None]) + zero[..., None]).clip(0, 15).astype(xp.uint8).reshape(matrix.shape)
-    packed = levels[:, 0::2] | levels[:, 1::2] << 4
+    packed = levels[:, 0::2] | levels[:, 1::2] << 4  # an even input in the low four bits
     return {"weight": packed, "weight_scale": scale, "weight_zero_point": zero.astype(xp.uint8)}
 
 

@@ -18,7 +18,7 @@ NARROW, WIDE = tiling.decode_tiling(H100, 128, False), tiling.prefill_tiling(H10
 def work_lists(heads, kv_heads, lengths, starts, window, hint):
     cache, table = jnp.zeros((1, 16, kv_heads, 128)), jnp.zeros((len(lengths), 256), jnp.int32)
     problem = Problem(
-        jnp.zeros((400, heads, 128)), cache, cache, table, lengths, starts, window, None, None, None, hint, 1
+        jnp.zeros((400, heads, 128)), cache, cache, table, lengths, starts, window, None, None, None, hint, None, 1
     )
     return plan.decode_plan(problem, NARROW)[0], plan.prefill_plan(problem, WIDE, NARROW)
 

@@ -55,10 +55,10 @@ def logits_of(model, cache, *batch):
 
 @pytest.mark.hopper
 def test_an_fp8_model(tmp_path):
-    folder, tokens = write_tiny_llama(tmp_path, num_hidden_layers=1), np.arange(100, 132)
+    folder, tokens = write_tiny_llama(tmp_path, num_hidden_layers=1), np.arange(100, 260)
     model = load_model(folder, dtype="bfloat16", quantization="fp8")
-    batch = (np.array(values, np.int32) for values in (tokens, [[1, 0]], [32], [0, 32]))
-    logits, fp8_matmuls = run(logits_of, model, make_cache(model, num_pages=2), *batch)
+    batch = (np.array(values, np.int32) for values in (tokens, [range(10)], [160], [0, 160]))
+    logits, fp8_matmuls = run(logits_of, model, make_cache(model, num_pages=10), *batch)
     exact = dense_logits(folder, tokens, rounding.multiplier("fp8"))
     # bfloat16 moves many activations to the next FP8 value, so the bound is what quantising itself changes.
     assert relative_error(logits, exact) < relative_error(dense_logits(folder, tokens), exact)

@@ -1,0 +1,269 @@
+"""A matmul of few tokens, which is bound by reading its weights: how it is dealt out, loaded and computed.
+
+The weights are the left operand of `wgmma`, so few tokens waste no arithmetic, and integers are widened in registers.
+A task is a tile of outputs by a share of the inputs. Each share's sums are stored apart, to be added in a fixed order.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float32
+
+from jaxserve.kernels.layouts import (
+    LINE,
+    MATRIX,
+    MATRIX_COLUMN,
+    MATRIX_ROW,
+    Boxes,
+    Ref,
+    arange,
+    per_column,
+    per_row,
+    swizzled,
+)
+from jaxserve.kernels.matrix import Matrix
+from jaxserve.kernels.tile import divide
+from jaxserve.kernels.tiling import KIB, Target
+
+WORKERS = 2  # warpgroups that compute, 64 outputs each
+TILE = 64 * WORKERS
+_OTHER_BYTES = 7 * KIB  # of shared memory: each set of barriers takes one, by its alignment
+_MOST_SHARES = 8
+
+
+class Ring(NamedTuple):
+    """Slots of shared memory that pass from a loader to the workers. `count` numbers a block's steps."""
+
+    tiles: Ref
+    groups: Ref  # of int4 weights, or None
+    filled: Ref  # a barrier for each slot
+    freed: Ref
+
+    def place(self, count: Array) -> tuple[Array, Array]:
+        """The slot, and how often it was used before."""
+        lap = divide(count, self.tiles.shape[0])
+        return count - lap * self.tiles.shape[0], lap
+
+
+def rings(target: Target, matrix: Matrix, tokens: int, dtype: Any) -> tuple[Ring, Ring]:
+    """Scratch for the weights, which get all the room that is left, and for the inputs."""
+    stored, x_type = matrix.values.dtype, matrix.input_type(dtype)
+    x_lines = matrix.packing * x_type.itemsize // stored.itemsize  # for each line of weights
+    lines = 2 if matrix.groups is None and tokens * x_lines * LINE <= 8 * KIB else 1
+    x_bytes = tokens * lines * x_lines * LINE
+    groups = 0 if matrix.groups is None else lines * LINE * 2 // matrix.group_size
+    room, slot_bytes = target.smem - _OTHER_BYTES, TILE * (lines * LINE + 4 * groups)
+    slots = (room - (2 if x_bytes > 16 * KIB else 3) * x_bytes) // slot_bytes
+    x_slots = min((room - slots * slot_bytes) // x_bytes, 8)
+
+    def ring(count: int, rows: tuple[int, ...], dtype: Any, groups: Any) -> Ring:
+        tiles = plgpu.SMEM((count, *rows, LINE // dtype.itemsize), dtype, transforms=swizzled(dtype))
+        return Ring(tiles, groups, target.ops.barriers(count), target.ops.barriers(count))
+
+    table = plgpu.SMEM((slots, 1, groups, WORKERS, 64), jnp.uint32) if groups else None
+    return ring(slots, (lines, WORKERS, 64), stored, table), ring(x_slots, (lines * x_lines, tokens), x_type, None)
+
+
+def count_shares(matrix: Matrix, blocks: int) -> int:
+    """How many ways to split the inputs, so that a narrow matrix too has a task for most blocks."""
+    tiles = -(-matrix.outputs // TILE)
+    return max(min(blocks // tiles, _MOST_SHARES, matrix.inputs // 256), 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Product:
+    """`x @ matrix.T`, inside a kernel. A `gated` one gives SwiGLU of the first half of the outputs and the second."""
+
+    target: Target
+    matrix: Matrix  # of references
+    x: Ref  # [tokens, inputs], in any shape
+    x_scale: Ref  # [tokens] if x is FP8, else None
+    out: Ref  # [shares, tokens, outputs], in any shape
+    rings: tuple[Ring, Ring]
+    shares: int
+    gated: bool
+
+    @property
+    def weights(self) -> Ring:
+        return self.rings[0]
+
+    @property
+    def inputs(self) -> Ring:
+        return self.rings[1]
+
+    @property
+    def tasks(self) -> int:
+        return -(-self.matrix.outputs // TILE) * self.shares
+
+    @property
+    def blocks(self) -> int:
+        """Those that have tasks: as few as take no longer, so that they all end together."""
+        return -(-self.tasks // -(-self.tasks // self.target.sms))
+
+    @property
+    def _depth(self) -> int:
+        """Inputs in a step."""
+        return self.inputs.tiles.shape[1] * self.inputs.tiles.shape[3]
+
+    def _each_task(self, block: Array, count: Array, work: Callable[[Array, Array, Array, Array], None]) -> Array:
+        """Calls `work(tile, share, steps, count)` for this block's tasks, and counts on."""
+
+        def turn(number: Array, count: Array) -> Array:
+            task = number * self.blocks + block
+            tile = divide(task, self.shares)
+            share = task - tile * self.shares
+            steps = divide(-(-self.matrix.inputs // self._depth) + (self.shares - 1) - share, self.shares)
+            work(tile, share, steps, count)
+            return count + steps
+
+        tasks = jnp.where(block < self.blocks, divide(self.tasks + (self.blocks - 1) - block, self.blocks), 0)
+        return lax.fori_loop(0, tasks, turn, count)
+
+    def _first_input(self, share: Array, step: Array) -> Array:
+        """The shares take turns along a row, so blocks that run side by side read the same pages of DRAM."""
+        return (step * self.shares + share) * self._depth
+
+    def _load(
+        self, ring: Ring, block: Array, count: Array, copy: Callable[..., None], pace: Callable[..., None]
+    ) -> Array:
+        ops = self.target.ops
+
+        def work(tile: Array, share: Array, steps: Array, first: Array) -> None:
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
+                slot, lap = ring.place(first + step)
+                pace(tile, share, step, steps, first + step)
+                pl.when(lap > 0)(lambda: ops.wait(ring.freed.at[slot], lap - 1))
+                copy(tile, self._first_input(share, step), slot)
+                ops.arrive(ring.filled.at[slot])
+
+        return self._each_task(block, count, work)
+
+    def load_weights(self, block: Array, count: Array, waits: Sequence[Callable[[], None]]) -> Array:
+        """`waits` are for what the inputs await.
+
+        While DRAM is saturated, an exchange between blocks hardly moves. So it ends after the ring has filled, and
+        DRAM would idle through the rest of it: instead, a little more goes to the L2 cache as each wait ends.
+        """
+        ring, ops = self.weights, self.target.ops
+        slots, unit = ring.tiles.shape[0], 2 // ring.tiles.shape[1]  # the steps in 32 KiB
+        in_flight = unit if self.matrix.groups is not None else 2 * unit  # more lengthens the queues, and gains nothing
+
+        def pace(tile: Array, share: Array, step: Array, steps: Array, now: Array) -> None:
+            def prefetch(later: Array) -> None:
+                self._copy_weights(tile, self._first_input(share, later), jnp.int32(0), prefetch=True)
+
+            @pl.when(now - count == slots)
+            def _() -> None:
+                for i, wait in enumerate(waits):
+                    wait()
+                    pl.loop(step + i * unit, jnp.minimum(steps, step + (i + 1) * unit))(prefetch)
+
+            @pl.when(now >= in_flight)
+            def _() -> None:
+                slot, lap = ring.place(now - in_flight)
+                ops.wait(ring.filled.at[slot], lap)
+
+        return self._load(ring, block, count, self._copy_weights, pace)
+
+    def load_inputs(self, block: Array, count: Array) -> Array:
+        return self._load(self.inputs, block, count, self._copy_inputs, lambda *_: None)
+
+    def _copy_weights(self, tile: Array, first: Array, slot: Array, *, prefetch: bool = False) -> None:
+        """A gated tile's rows are 8 of the gate and then the same 8 of the other half, over and over."""
+        ring, matrix, halves, (outputs, width) = self.weights, self.matrix, 1 + self.gated, self.matrix.values.shape
+        mode = "prefetch" if prefetch else "once"
+        copy = functools.partial(self.target.stream_ops.copy_boxes, barrier=ring.filled.at[slot], mode=mode)
+        rows, box = (outputs // halves // 8, halves, 8), (TILE // halves // 8, halves, 8)
+        strides, at = (8, outputs // halves, 1), (tile * box[0], 0, 0)
+        boxes = Boxes((*rows, width), (*(stride * width for stride in strides), 1), (*box, ring.tiles.shape[-1]))
+        copy(matrix.values, boxes, (*at, divide(first, matrix.packing)), ring.tiles.at[slot])
+        if matrix.groups is not None:
+            boxes = Boxes((matrix.groups.shape[0], *rows), (outputs, *strides), (ring.groups.shape[2], *box))
+            copy(matrix.groups, boxes, (divide(first, matrix.group_size), *at), ring.groups.at[slot])
+
+    def _copy_inputs(self, tile: Array, first: Array, slot: Array) -> None:
+        ring, inputs, box = self.inputs, self.matrix.inputs, self.inputs.tiles.shape[2:]
+        boxes = Boxes((box[0], inputs), (inputs, 1), box)
+        self.target.stream_ops.copy_boxes(
+            self.x, boxes, (0, first), ring.tiles.at[slot], ring.filled.at[slot], mode="shared"
+        )
+
+    def compute(self, block: Array, count: Array, worker: Array) -> Array:
+        ops, tokens, interpret = self.target.ops, self.inputs.tiles.shape[2], self.target.interpret
+
+        def work(tile: Array, share: Array, steps: Array, first: Array) -> None:
+            def fold(acc: Ref, step: Array) -> None:
+                places = [(ring, *ring.place(first + step)) for ring in (self.weights, self.inputs)]
+                if interpret:  # it has one thread, which plays every part in turn
+                    self._copy_weights(tile, self._first_input(share, step), places[0][1])
+                    self._copy_inputs(tile, self._first_input(share, step), places[1][1])
+                for ring, slot, lap in [] if interpret else places:
+                    ops.wait(ring.filled.at[slot], lap)
+                self._multiply(acc, places[0][1], places[1][1], worker)
+                for ring, slot, _ in [] if interpret else places:
+                    ops.arrive(ring.freed.at[slot])
+
+            def total(acc: Ref) -> Array:
+                pl.loop(0, steps)(lambda step: fold(acc, step))
+                return acc[...]
+
+            finish = self._prepare(tile, share, worker, first)
+            finish(pl.run_scoped(total, plgpu.ACC((64, tokens), jnp.float32)))
+
+        return self._each_task(block, count, work)
+
+    def _multiply(self, acc: Ref, slot: Array, x_slot: Array, worker: Array) -> None:
+        (weights, groups, *_), x, matrix, ops = self.weights, self.inputs.tiles, self.matrix, self.target.stream_ops
+        for line in range(x.shape[1]):
+            right = x.at[x_slot, line].transpose((1, 0))
+            if weights.dtype == x.dtype:
+                plgpu.wgmma(acc, weights.at[slot, line, worker], right)
+                continue
+            tile, first = divmod(line * 64, weights.shape[-1] * matrix.packing)
+            group = None if groups is None else groups.at[slot, 0, line * 64 // matrix.group_size, worker]
+            ops.multiply(acc, ops.widen_levels(weights.at[slot, tile, worker], first, group, x.dtype), right)
+            if 0 < line < x.shape[1] - 1 and x.shape[2] > 32:
+                plgpu.wgmma_wait(1)  # frees the registers of the line before
+        plgpu.wgmma_wait(0)
+
+    def _prepare(self, tile: Array, share: Array, worker: Array, count: Array) -> Callable[[Array], None]:
+        """Starts to read the scales, and gives the function that stores the sums."""
+        ops, matrix, tokens = self.target.ops, self.matrix, self.inputs.tiles.shape[2]
+        row, width = arange(64, MATRIX_ROW) + (tile * TILE + worker * 64), matrix.outputs // (1 + self.gated)
+        column, source, kept = row, row, row < width
+        if self.gated:
+            column, second = divide(row, 16) * 8 + (row & 7), divide(row, 8) & 1
+            source, kept = column + second * width, (column < width) & (second == 0)
+        scale = None if matrix.scale is None else ops.load_entries(matrix.scale, source, MATRIX_ROW)
+        if matrix.bias is not None:
+            bias = ops.load_entries(matrix.bias, jnp.where(share == 0, source, -1), MATRIX_ROW)
+        if self.x_scale is not None:
+            if not self.target.interpret:  # the scales were stored with the inputs
+                slot, lap = self.inputs.place(count)
+                ops.wait(self.inputs.filled.at[slot], lap)
+            x_scale = ops.load_entries(self.x_scale, arange(tokens, MATRIX_COLUMN), MATRIX_COLUMN)
+
+        def finish(sums: Float32[Array, "64 tokens"]) -> None:
+            if scale is not None:
+                sums *= per_row(scale, tokens)
+            if self.x_scale is not None:
+                sums *= per_column(x_scale, 64)
+            if matrix.bias is not None:
+                sums += per_row(bias, tokens)
+            if self.gated:
+                sums = jax.nn.silu(sums) * self.target.stream_ops.swap_eights(sums)
+            start = per_row(jnp.where(kept, column + share * (tokens * width), -(2**30)), 8)
+            token = plgpu.broadcasted_iota(jnp.int32, (64, 8), 1, layout=MATRIX)
+            first = lax.optimization_barrier(start + token * width)  # or every index would be kept in a register
+            for i in range(0, tokens, 8):
+                ops.store_entries(self.out, first + i * width, sums[:, i : i + 8], MATRIX)
+
+        return finish
