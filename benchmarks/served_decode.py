@@ -5,7 +5,7 @@ of them decode, over a window centred on the given mean context. Nothing is down
 here go to `jaxserve serve`.
 
     python benchmarks/served_decode.py
-    python benchmarks/served_decode.py --streams 1 32 256 --no-peer --block-size 32
+    python benchmarks/served_decode.py --streams 1 32 256 --no-peer --quantization int8
 """
 
 import argparse
@@ -37,33 +37,6 @@ sys.path.insert(0, str(ROOT))  # measures this checkout, whether or not it is in
 from jaxserve.v1 import inference_pb2 as pb  # noqa: E402
 from jaxserve.v1.inference_pb2_grpc import InferenceStub  # noqa: E402
 
-PEER_SHAPE = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
-LLAMA_8B = PEER_SHAPE | {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "torch_dtype": "bfloat16",
-    "hidden_act": "silu",
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500000.0,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-    "tie_word_embeddings": False,
-    "bos_token_id": 128000,
-    "eos_token_id": 128001,
-}
 SERVE = [sys.executable, "-m", "jaxserve", "serve"]
 STREAMS_PER_CLIENT_PROCESS = 16  # a client that falls behind would be timed in place of the server
 # A connection for each stream, as separate users have: the server spreads connections over its front ends.
@@ -76,9 +49,10 @@ class BenchmarkError(Exception):
     """No honest figure can be given."""
 
 
-def peer_step_ms(streams: list[int], context: int, timeout: float) -> dict[int, float]:
+def peer_step_ms(model: Path, streams: list[int], context: int, timeout: float) -> dict[int, float]:
     """The peer's time for each batch size that it finished."""
-    command = [sys.executable, str(ROOT / "benchmarks/peer_step.py"), *map(str, streams), f"--context={context}"]
+    command = [sys.executable, str(ROOT / "benchmarks/peer_step.py"), str(model), *map(str, streams)]
+    command.append(f"--context={context}")
     environment = {"FLASHINFER_CUDA_ARCH_LIST": "9.0a"} | os.environ
     with tempfile.TemporaryFile("w+") as output:  # not a pipe, which its compilers could hold open
         peer = subprocess.Popen(command, stdout=output, env=environment, process_group=0)
@@ -203,7 +177,12 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("--model", type=Path, help="a checkpoint's folder (default: Llama-3.1-8B, random weights)")
+    parser.add_argument(
+        "--model",
+        type=Path,
+        default=ROOT / "benchmarks/shapes/8b",
+        help="a checkpoint's folder; with no weights in it, they are random (default: Llama-3.1-8B's shape)",
+    )
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 32], help="concurrent streams (default: 1 32)")
     parser.add_argument("--context", type=int, default=1024, help="mean context while timed (default: 1024)")
     parser.add_argument("--tokens", type=int, default=256, help="timed tokens of each stream (default: 256)")
@@ -212,12 +191,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     args, serve_flags = parser.parse_known_args()
     if min(*args.streams, args.context, args.tokens) < 1:
         parser.error("--streams, --context and --tokens must be positive")
-    if args.model is not None:
-        if not (args.model / "config.json").is_file():
-            parser.error(f"{args.model} has no config.json")
-        config = json.loads((args.model / "config.json").read_text())
-        if not args.no_peer and any(config.get(name) != value for name, value in PEER_SHAPE.items()):
-            parser.error("the peer has Llama-3.1-8B's shape and this model has another: add --no-peer")
+    if not (args.model / "config.json").is_file():
+        parser.error(f"{args.model} has no config.json")
     return args, serve_flags
 
 
@@ -225,7 +200,7 @@ def run(args: argparse.Namespace, serve_arguments: list[str]) -> None:
     # A mistyped flag should not wait for the peer to be found out.
     if subprocess.run([*SERVE, *serve_arguments, "--help"], stdout=subprocess.DEVNULL).returncode:
         raise BenchmarkError("jaxserve serve refuses these flags")
-    peer = {} if args.no_peer else peer_step_ms(args.streams, args.context, args.timeout)
+    peer = {} if args.no_peer else peer_step_ms(args.model, args.streams, args.context, args.timeout)
     for count, step_ms in peer.items():
         print(f"peer step, batch {count}: {step_ms:.2f} ms", flush=True)
 
@@ -236,15 +211,15 @@ def run(args: argparse.Namespace, serve_arguments: list[str]) -> None:
         text = "token ids alone" if "--skip-tokenizer-init" in serve_arguments else "text"
         print(f"card: {info.device}\nkernel path: {info.attention}\nstart-up: {start_up:.1f} s")
         print(f"{info.dtype}, {text}, {args.tokens} tokens a stream at a mean context of {args.context}")
-        print("streams  ms/token  p99 gap ms  tokens/s  peer ms  ratio", flush=True)
+        print("streams  ms/token  p99 gap ms  tokens/s  peer ms  speed", flush=True)
         for count in args.streams:
             try:
                 ms, gap = measure(address, count, args.context, args.tokens, args.timeout)
             except BenchmarkError as error:  # the other rows are still worth having
                 faults.append(str(error))
                 continue
-            against = f"{peer[count]:8.2f} {ms / peer[count]:6.3f}" if count in peer else f"{'-':>8} {'-':>6}"
-            print(f"{count:7} {ms:9.2f} {gap:11.2f} {count / ms * 1e3:9.0f} {against}", flush=True)
+            against = f"{peer[count]:8.3f} {peer[count] / ms:6.3f}" if count in peer else f"{'-':>8} {'-':>6}"
+            print(f"{count:7} {ms:9.3f} {gap:11.2f} {count / ms * 1e3:9.0f} {against}", flush=True)
         with contextlib.suppress(*[grpc.RpcError] if faults else []):  # a server that died has said why
             stats = server_info(address).stats
             print(f"compiles since ready: {stats.compiles_since_ready}\npreemptions: {stats.preemptions}", flush=True)
@@ -257,17 +232,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the children are ended
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, flags = args.model or Path(scratch), ["--grpc-port=0", "--drain-timeout=0"]
-        if args.model is None:
-            (folder / "config.json").write_text(json.dumps(LLAMA_8B))
-            flags.append("--load-format=dummy")
-        if not any(folder.glob("tokenizer*")) and not any(flag.startswith("--tokenizer") for flag in serve_flags):
-            flags.append("--skip-tokenizer-init")
-        try:
-            run(args, [str(folder), *flags, *serve_flags])
-        except BenchmarkError as error:
-            sys.exit(f"error: {error}")
+    flags = ["--grpc-port=0", "--drain-timeout=0"]
+    if [path.name for path in args.model.iterdir()] == ["config.json"]:
+        flags.append("--load-format=dummy")
+    if not any(args.model.glob("tokenizer*")) and not any(flag.startswith("--tokenizer") for flag in serve_flags):
+        flags.append("--skip-tokenizer-init")
+    try:
+        run(args, [str(args.model), *flags, *serve_flags])
+    except BenchmarkError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
