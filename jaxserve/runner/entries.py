@@ -1,7 +1,6 @@
 """The settings of the rows that need the pipeline, as the arrays that its programs read.
 
-An entry is one token to choose: a row's settings, and its place among the step's samples. A row may have several, if
-each names the drafts that lead to it and the hidden state that follows them.
+An entry is one token to choose: a row's settings, and its place among the step's samples.
 """
 
 import enum
@@ -47,14 +46,13 @@ _RARE = (
 _rare_values, _RARE_DEFAULTS = operator.attrgetter(*_RARE), operator.itemgetter(*_RARE)(DEFAULTS)
 
 # The columns: those of a step, the row's own, each parameter that is a number or a switch, and the processors'.
-MAX_DRAFTS = 16
-_STEP = ("sample", "state", "previous", "num_drafts", *(f"draft_{index}" for index in range(MAX_DRAFTS)))
+_STEP = ("sample", "previous")
 _OWN = ("prompt_length", "uploaded", "seed_high", "seed_low", "greedy", "counts_prompt", "relative", "processed")
 _INTEGERS = (*_STEP, *_OWN, "top_p_reset_id", *(name for name, value in DEFAULTS.items() if isinstance(value, int)))
 _FLOATS = ("first_mu", *(name for name, value in DEFAULTS.items() if isinstance(value, float)))
 _PLACES = {name: place for place, name in enumerate((*_INTEGERS, *_FLOATS))}
 WIDTH = len(_PLACES) + MAX_PROCESSORS
-SAMPLE, STATE, PREVIOUS, NUM_DRAFTS, DRAFTS = range(5)
+SAMPLE, PREVIOUS = range(len(_STEP))
 
 _CARRIES = 1 << 32  # beside the bits of mirostat's mu, which may all be 0
 
@@ -68,7 +66,8 @@ def row_entry(admission: Admission, processors: Sequence[str]) -> tuple[Int32[np
     values = {name: getattr(params, name) for name in DEFAULTS}
     if greedy := np.float32(params.temperature) < GREEDY_BELOW:
         values |= {name: DEFAULTS[name] for name in (*FILTERS, "temperature", "dynatemp_max", "mirostat_mode")}
-    values |= dict.fromkeys(_STEP, 0) | {
+    values |= {
+        "sample": 0,
         "previous": IN_FLIGHT,
         "prompt_length": len(admission.request.prompt_token_ids),
         "uploaded": len(admission.tokens),
@@ -116,10 +115,6 @@ class Entries:
     def __getattr__(self, name: str) -> Any:
         place = _PLACES[name]
         return lax.slice_in_dim(self._packed if place < len(_INTEGERS) else self._floats, place, place + 1, axis=1)
-
-    @property
-    def drafts(self) -> Int32[Array, "entries MAX_DRAFTS"]:
-        return self._packed[:, DRAFTS : DRAFTS + MAX_DRAFTS]
 
     def argument(self, processor: int) -> Array:
         """NaN where the processor is off."""

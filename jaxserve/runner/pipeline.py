@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int, Int32, UInt32
 
 from jaxserve.models import sampling
 from jaxserve.params import MAX_BAD_WORD_TOKENS, MAX_OFFERS, SamplingParams
 from jaxserve.request import Detail
 from jaxserve.runner import entries, filters, rules, settings
-from jaxserve.runner.entries import PREVIOUS, SAMPLE, STATE, WIDTH, Entries, Stage
+from jaxserve.runner.entries import PREVIOUS, SAMPLE, WIDTH, Entries, Stage
 from jaxserve.runner.forward import Forward, Samples, Weights
 from jaxserve.runner.processors import Processor, apply_processors
 from jaxserve.runner.programs import Call, Program
-from jaxserve.runner.rules import Logits
+from jaxserve.runner.rules import Logits, Text
 from jaxserve.runner.sampler import Sampler, Scores, listed_scores, score
 from jaxserve.runner.settings import BREAKS_REPEATS, ENDS_REQUEST
 from jaxserve.runner.store import ProgramStore
@@ -146,13 +147,13 @@ class Pipeline:
         """A slice of these rows, at these places among the samples."""
         packed = np.zeros((self.size, WIDTH), np.int32)
         packed[: len(rows)], packed[:, SAMPLE] = self._entries[rows], self._max_rows
-        packed[: len(rows), SAMPLE] = packed[: len(rows), STATE] = places
+        packed[: len(rows), SAMPLE] = places
         return packed, Stage(int(np.bitwise_or.reduce(self._stages[rows], initial=0)))
 
     def distribution(
         self, packed: Packed, stages: Stage, forward: Forward, samples: Samples, mask: Mask | None = None
     ) -> Distribution:
-        """Also adds each row's last token to its history, which is the same for all of that row's entries."""
+        """Also adds each row's last token to its history, so a row's positions must come in turn."""
         arguments = self._constrain_arguments(packed, forward, samples, self._no_mask if mask is None else mask)
         forward.history, raw, logits, context = self._constrain(None, *arguments)
         if Stage.NARROW in stages:
@@ -268,21 +269,22 @@ def _constrain(
     page = jnp.where(length > entry.uploaded, jnp.take_along_axis(pages, place, axis=1, mode="clip"), num_pages)
     previous = jnp.where(entry.previous == IN_FLIGHT, state.last[rows, None], entry.previous)
     history = history.at[page, offset].set(previous, mode="drop")
-    mu = jnp.where(length > entry.uploaded, state.mu[rows, None], entry.first_mu)
-    text = rules.text_of(history[pages].reshape(len(rows), -1), length, entry.drafts, entry.num_drafts)
+    tokens = history[pages].reshape(len(rows), -1)
+    text = Text(jnp.where(jnp.arange(tokens.shape[1]) < length, tokens, -1), length)
 
-    raw, marks = merge(arrays).logits(hidden[entry.state[:, 0]]), state.marks[rows]
+    raw, marks = merge(arrays).logits(hidden[sample]), state.marks[rows]
     # As in transformers, a beam's penalties apply to its logprobs, which are not normalised again.
     logits = jnp.where(entry.use_beam_search > 0, jax.nn.log_softmax(raw / entry.temperature), raw)
     logits = rules.watermark(logits + state.biases[rows] + state.bans, entry, text)
     logits = rules.penalties(rules.repeats(logits, entry, text, marks & BREAKS_REPEATS != 0), entry, text)
-    too_early = (text.length - entry.prompt_length < entry.min_tokens) & (marks & ENDS_REQUEST != 0)
+    too_early = (length - entry.prompt_length < entry.min_tokens) & (marks & ENDS_REQUEST != 0)
     allowed = (mask[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(rows), -1)[:, : raw.shape[1]]
     logits = rules.bad_words(jnp.where(too_early | (allowed == 0), -jnp.inf, logits), text, state.words[rows])
     logits = apply_processors(logits, entry, text, processors)
 
     sound = (raw < jnp.inf).all(axis=1) & (logits < jnp.inf).all(axis=1)
-    context = Context(rows, text.length[:, 0], sound, rules.decayed_top_p(entry, text), mu)
+    mu = jnp.where(length > entry.uploaded, state.mu[rows, None], entry.first_mu)
+    context = Context(rows, length[:, 0], sound, rules.decayed_top_p(entry, text), mu)
     return history, raw, filters.temperature(logits, entry, last=False), context
 
 
@@ -304,7 +306,8 @@ def _offer(_: None, distribution: Distribution, packed: Packed) -> Offers:
     reported = _reported(distribution, Entries(packed))
     scores, tokens = sampling.likeliest(distribution.logits, min(MAX_OFFERS, reported.shape[1]))
     values = jnp.take_along_axis(reported, tokens, axis=1, mode="clip")
-    ranks = 1 + (reported[:, None, :] > values[:, :, None]).sum(axis=2, dtype=jnp.int32)
+    # A few at a time: XLA may hold all that it compares.
+    ranks = 1 + lax.map(lambda value: (reported > value[:, None]).sum(axis=1), values.T, batch_size=4).T
     return Offers(tokens, scores, values - jax.nn.logsumexp(reported, axis=1, keepdims=True), ranks)
 
 

@@ -32,13 +32,6 @@ class Text(NamedTuple):
         return jnp.where(at < 0, -2, jnp.take_along_axis(self.tokens, at, axis=1, mode="clip"))
 
 
-def text_of(history: ByPosition, length: Array, drafts: Int32[Array, "entries drafts"], num_drafts: Array) -> Text:
-    """The first `length` tokens of each history, then the drafts."""
-    past = jnp.arange(history.shape[1]) - length
-    tokens = jnp.where(past < 0, history, jnp.take_along_axis(drafts, jnp.maximum(past, 0), axis=1, mode="clip"))
-    return Text(jnp.where(past < num_drafts, tokens, -1), length + num_drafts)
-
-
 def watermark(logits: Logits, entry: Entries, text: Text) -> Logits:
     previous, tokens = text.from_end(jnp.ones((1, 1), int)), jnp.arange(logits.shape[1], dtype=jnp.uint32)
     green = is_green(entry.watermark_key.astype(jnp.uint32), entry.watermark_gamma, previous.astype(jnp.uint32), tokens)

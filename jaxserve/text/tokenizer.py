@@ -33,6 +33,7 @@ class Tokenizer:
         self.known_ids = np.array(sorted(self.vocabulary.known), np.int32)
         self.known_ids.flags.writeable = False
         self.eos_token_id: int | None = pretrained.eos_token_id
+        self._token_texts: dict[int, str] = {}
         self._bos: int | None = pretrained.bos_token_id
         self._adds_bos = self.encode("")[:1] == [self._bos]
 
@@ -61,7 +62,9 @@ class Tokenizer:
 
     def token_text(self, token: int) -> str:
         """A token as it reads inside a text, with its leading space. Special tokens are shown."""
-        return self.vocabulary.text([token], inside_text=True)
+        if (text := self._token_texts.get(token)) is None:  # a scored prompt asks for thousands in a step
+            text = self._token_texts[token] = self.vocabulary.text([token], inside_text=True)
+        return text
 
     def _encode(self, field: str, text: str, add_special_tokens: bool, max_model_len: int | None) -> list[int]:
         if not isinstance(text, str):

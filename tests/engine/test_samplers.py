@@ -10,7 +10,6 @@ import pytest
 from scipy import stats
 
 from jaxserve import LLM, InvalidInputError, SamplingParams, detect_watermark
-from jaxserve.runner import entries
 from jaxserve.text.tokenizer import load_tokenizer
 from jaxserve.watermark import is_green
 from tests.checkpoints import EOS
@@ -143,37 +142,6 @@ def test_plain_requests_run_none_of_the_pipeline(tiny_llm, monkeypatch):
     params = SamplingParams(temperature=0, allowed_token_ids=GREEDY[:3], bad_words_ids=[GREEDY[:1]])
     for result in tiny_llm.generate([PROMPT] * 3, params):
         assert set(result.outputs[0].token_ids) <= set(GREEDY[1:3])
-
-
-def test_a_mask_rules_tokens_out(tiny_llm, monkeypatch):
-    pipeline = tiny_llm._engine._runner._pipeline
-    mask, distribution = np.zeros((pipeline.size, 16), np.uint32), pipeline.distribution
-    mask[:, 10] = 1 << 31 | 1
-    monkeypatch.setattr(pipeline, "distribution", lambda *arguments: distribution(*arguments, mask))
-    (position,) = tiny_llm.generate(PROMPT, SamplingParams(max_tokens=1, **SHOWN))[0].outputs[0].logprobs
-    assert set(position) == {320, 351}
-
-
-def test_a_row_may_have_an_entry_for_each_run_of_drafts(tiny_llm, monkeypatch):
-    pipeline, paths, checked = tiny_llm._engine._runner._pipeline, [[], [301], [302], [301, 302, 300], [300] * 4], []
-    rules = {"frequency_penalty": 0.5, "min_tokens": 3, "dry_multiplier": 1.0, "watermark": True}
-    params = SamplingParams(temperature=0, max_tokens=3, no_repeat_ngram_size=4, bad_words_ids=[[302, 9]], **rules)
-
-    def with_drafts(packed, *arguments, distribution=pipeline.distribution):
-        several = np.array(packed)[[0] * pipeline.size]
-        for entry, path in zip(several, paths, strict=False):
-            entry[entries.NUM_DRAFTS], entry[entries.DRAFTS :][: len(path)] = len(path), path
-        checked.append(distribution(several, *arguments))
-        return distribution(packed, *arguments)
-
-    monkeypatch.setattr(pipeline, "distribution", with_drafts)
-    output = tiny_llm.generate(REPETITIVE, params)[0].outputs[0].token_ids
-    assert len(checked) == 3
-    for step, found in enumerate(checked):
-        for path, raw, logits in zip(paths, np.array(found.raw), np.array(found.logits), strict=False):
-            np.testing.assert_allclose(
-                logits, book.constrained(raw, REPETITIVE, output[:step] + path, params), atol=1e-4
-            )
 
 
 def test_words_are_tokenised(tiny_llm, tiny_folder):

@@ -7,6 +7,7 @@ from scipy import special
 
 from jaxserve import InvalidInputError, SamplingParams
 from jaxserve.engine import intake
+from jaxserve.engine.transcript import Transcript
 from tests.engine.conftest import preempting
 from tests.models.dense import dense_logits
 
@@ -46,11 +47,14 @@ def test_scores_are_the_same_with_chunks_prefix_hits_and_preemption(crowded_llm,
         assert result.num_cached_tokens == 0
 
 
-def test_a_prompt_that_is_preempted_half_scored_is_scored_once(crowded_llm, tiny_folder):
-    prompts = [RNG.integers(3, 500, length).tolist() for length in (3, 3, 3, 3, 3, 62)]
-    params = [SamplingParams(max_tokens=10, ignore_eos=True)] * 5 + [scored(max_tokens=1)]
+def test_a_prompt_that_is_preempted_half_scored_is_scored_once(crowded_llm, tiny_folder, monkeypatch):
+    repeats, add = [], Transcript._add_prompt
+    monkeypatch.setattr(Transcript, "_add_prompt", lambda *arguments: repeats.append(arguments[2]) or add(*arguments))
+    prompts = [RNG.integers(3, 500, length).tolist() for length in (2, 2, 2, 74)]
+    params = [SamplingParams(max_tokens=10, ignore_eos=True)] * 3 + [scored(max_tokens=1)]
     with preempting(crowded_llm):
         check_scores(tiny_folder, crowded_llm.generate(prompts, params)[-1], 2)
+    assert max(repeats) > 0
 
 
 def test_scoring_alone_generates_nothing(tiny_llm, tiny_folder):
