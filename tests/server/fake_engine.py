@@ -23,7 +23,7 @@ def release(folder):
 
 
 class Engine:
-    def __init__(self, options, tokenizer, *, warm):
+    def __init__(self, options, tokenizer, *, warm=False):
         self.folder = Path(options.model)
         self.info = EngineInfo(
             model=options.model,
