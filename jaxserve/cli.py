@@ -33,9 +33,11 @@ app.add_typer(bench, name="bench", help="Measure throughput and latency.")
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.", metavar="MODEL")]
 
 _REPEATED_FLAGS = {
-    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "dry_sequence_breaker_ids"), list[int] | None),
+    **dict.fromkeys(
+        ("stop_token_ids", "allowed_token_ids", "dry_sequence_breaker_ids", "draft_token_ids"), list[int] | None
+    ),
     **dict.fromkeys(("stop", "logit_bias", "bad_words", "bad_words_ids", "dry_sequence_breakers"), list[str] | None),
-    "logits_processors": list[str] | None,
+    **dict.fromkeys(("logits_processors", "choice"), list[str] | None),
 }
 # What only the whole result can show.
 _JSON_ONLY = ("logprobs", "prompt_logprobs", "prompt_logits", "output_logits", "n")
@@ -46,7 +48,11 @@ _MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 def _flags(options: type, *, without: tuple[str, ...] = (), **defaults: object) -> Iterator[inspect.Parameter]:
     """A flag for each field of a dataclass that has a default."""
-    types = get_type_hints(options) | _REPEATED_FLAGS | {"early_stopping": str}
+    types = (
+        get_type_hints(options)
+        | _REPEATED_FLAGS
+        | {"early_stopping": str, "json_schema": str | None, "speculative_config": str | None}
+    )
     for field in dataclasses.fields(options):
         if field.default is dataclasses.MISSING or field.name in without:
             continue
@@ -62,7 +68,8 @@ def _flags(options: type, *, without: tuple[str, ...] = (), **defaults: object) 
 
 
 def _sampling_flags(*without: str, max_tokens: int) -> Iterator[inspect.Parameter]:
-    without = (*without, "logits_processors")  # the engine's flag of that name switches them on too
+    # The engine's flag for logits_processors switches them on too, and logits are too many for a command line.
+    without = (*without, "logits_processors", "draft_logits")
     return _flags(SamplingParams, without=without, max_tokens=max_tokens, early_stopping="false")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from jaxserve import checks
+from jaxserve import checks, speculation
 from jaxserve.errors import InvalidInputError
 from jaxserve.params import MAX_PROCESSORS
 
@@ -59,6 +59,9 @@ class EngineOptions:
     max_queued_requests: int = option(4096, "Most requests waiting to run. A server or AsyncLLM refuses more.")
     # Once checked, a mapping from name to function or "module:function". Only strings reach a server's processes.
     logits_processors: Any = field(default=None, metadata={"help": "MODULE:FUNCTION of a logits processor."})
+    speculative_config: Any = field(
+        default=None, metadata={"help": "JSON: method, model, num_speculative_tokens."}
+    )  # then a SpeculativeConfig
 
     def __post_init__(self) -> None:
         plain: dict[str, object] = {
@@ -85,6 +88,8 @@ class EngineOptions:
             plain[name] = checks.boolean(name, getattr(self, name))
         if self.logits_processors is not None:
             plain["logits_processors"] = _named_processors(self.logits_processors)
+        if self.speculative_config is not None:
+            plain["speculative_config"] = speculation.read_config(self.speculative_config)
         if self.dtype in ("half", "float"):  # as vLLM spells them
             plain["dtype"] = "float16" if self.dtype == "half" else "float32"
         for name, value in plain.items():
@@ -142,6 +147,8 @@ class EngineInfo:
     max_num_batched_tokens: int
     block_size: int
     kv_cache_tokens: int
+    speculative_method: str | None = None
+    max_draft_tokens: int = speculation.MAX_DRAFTS  # that may come with a request
     logits_processors: tuple[str, ...] = ()
 
 
@@ -155,3 +162,6 @@ class EngineStats:
     total_pages: int
     preemptions: int
     compiles_since_ready: int
+    draft_steps: int = 0  # of a row, in which it had drafts
+    draft_tokens: int = 0
+    accepted_tokens: int = 0

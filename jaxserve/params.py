@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from jaxserve import checks
+from jaxserve import checks, speculation
 from jaxserve.errors import InvalidInputError
+from jaxserve.text.grammar import checked_choices, checked_file, checked_schema, checked_text
 from jaxserve.watermark import GAMMA, KEY
 
 MAX_LOGPROBS = 20
@@ -198,6 +199,19 @@ class SamplingParams:
     mirostat_tau: float = _number(0.0, 0, 100, "The surprise to aim for, in bits.")
     mirostat_eta: float = _number(0.0, 0, 100, "How quickly mirostat corrects.")
 
+    json_schema: str | Mapping[str, Any] | None = _setting(
+        None, checked_schema, "A JSON schema that the output follows."
+    )
+    json_object: bool = _switch(False, "The output is a JSON object.")
+    regex: str | None = _setting(None, checked_text, "A regular expression that the whole output matches.")
+    choice: Sequence[str] | None = _setting(None, checked_choices, "A text that the output may be; no other is.")
+    grammar: str | None = _setting(None, checked_file, "A grammar in GBNF or Lark that the output follows.")
+
+    draft_token_ids: Sequence[int] | None = _setting(
+        None, speculation.checked_draft_ids, "A guess at the output's next token, to verify with the prompt."
+    )
+    draft_logits: Any = _setting(None, speculation.checked_draft_logits, "The logits that each draft was drawn from.")
+
     def __post_init__(self) -> None:
         changed = set()
         for (name, default, check), value in zip(_CHECKS, _values(self), strict=True):
@@ -226,6 +240,14 @@ FILTERS = (
 )
 
 
+GUIDES = ("json_schema", "json_object", "regex", "choice", "grammar")
+
+
+def guide_field(params: SamplingParams) -> str | None:
+    """The name of the field that guides a request, if any does."""
+    return next((name for name in GUIDES if getattr(params, name)), None)
+
+
 def group_size(params: SamplingParams) -> int:
     """How many rows a request takes."""
     return params.best_of or params.n
@@ -252,6 +274,15 @@ def _check_together(params: SamplingParams) -> None:
         raise InvalidInputError(f"best_of ({params.best_of}) must be at least n ({params.n})")
     if params.dynatemp_min > params.dynatemp_max:
         raise InvalidInputError(f"dynatemp_min must not exceed dynatemp_max ({params.dynatemp_max})")
+    if guide := guide_field(params):
+        refuse_any(
+            [name for name in GUIDES if name != guide], f"cannot be given with {guide}: a request has one grammar"
+        )
+        refuse_any(["ignore_eos"], f"cannot be used with {guide}, whose output must end")
+    if params.draft_logits is not None:
+        speculation.check_draft_rows(params.draft_token_ids or (), params.draft_logits)
+        if group_size(params) > 1:
+            raise InvalidInputError("draft_logits cannot be used with n or best_of above 1, whose draws must differ")
     if params.mirostat_mode:
         refuse_any(
             (*FILTERS, "temperature_last"), "cannot be used with mirostat_mode 2, which takes the filters' place"
@@ -260,6 +291,7 @@ def _check_together(params: SamplingParams) -> None:
         refuse_any(
             (*FILTERS, "dynatemp_max", "mirostat_mode"), "cannot be used with use_beam_search, which draws nothing"
         )
+        refuse_any(["draft_token_ids"], "cannot be used with use_beam_search, which keeps several tokens at each step")
         refuse_any(["stop"], "cannot be used with use_beam_search, which sees no text; use stop_token_ids")
         checks.integer("with use_beam_search, best_of (or n)", group_size(params), 1, MAX_BEAMS)
         if params.max_tokens == 0:

@@ -30,6 +30,7 @@ class Request:
     params: SamplingParams = field(default_factory=SamplingParams)
     priority: int = 0  # lower runs first
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    grammar: str | None = None  # what guides it, in llguidance's form
 
 
 class Detail(msgspec.Struct, array_like=True, gc=False):
@@ -54,6 +55,7 @@ class Event(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     index: int = 0  # of the choice
     more: bool = False  # with a `finish_reason`: other choices go on
     detail: Detail | None = None
+    drafts: tuple[int, int] | None = None  # on a step's first event: how many were verified, and how many accepted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,6 +75,8 @@ class CompletionOutput:
     finish_reason: FinishReason | None
     stop_reason: int | str | None  # the stop string or stop token that ended it
     logits: Float32[np.ndarray, "tokens vocab"] | None = None
+    num_draft_tokens: int = 0  # these two are of the whole output so far
+    num_accepted_tokens: int = 0
 
 
 @dataclass(slots=True, kw_only=True)

@@ -3,11 +3,12 @@
 import ast
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float32
 
 from jaxserve import checks
 from jaxserve.errors import InvalidInputError
@@ -24,7 +25,7 @@ _ONLY_FOR = {
     "prompt_lookup_max": ("ngram",),
     "speculative_token_tree": ("medusa", "eagle3"),
 }
-_LONGEST_MATCH = 16
+_LOOKUP_MIN, _LOOKUP_MAX, _LONGEST_MATCH = 2, 5, 16
 _LONGEST_TEXT = 8192
 
 type Path = tuple[int, ...]  # from the root to a node: the rank of the guess at each depth
@@ -36,13 +37,15 @@ class SpeculativeConfig:
     num_speculative_tokens: int
     model: str | None = None
     revision: str | None = None
-    prompt_lookup_min: int = 2
-    prompt_lookup_max: int = 5
+    prompt_lookup_min: int | None = None
+    prompt_lookup_max: int | None = None
     speculative_token_tree: tuple[Path, ...] | None = None
 
 
 def read_config(given: object) -> SpeculativeConfig:
     """From a mapping, or from its JSON as a flag gives it."""
+    if isinstance(given, SpeculativeConfig):  # from `dataclasses.replace`
+        return given
     if isinstance(given, str):
         try:
             given = json.loads(checks.text("speculative_config", given, _LONGEST_TEXT).removeprefix("\ufeff"))
@@ -63,15 +66,17 @@ def read_config(given: object) -> SpeculativeConfig:
         values["model"] = checks.text("the model of speculative_config", model, 4096)
     if "revision" in values:
         checks.text("the revision of speculative_config", values["revision"], 4096)
-    depth = checks.integer("num_speculative_tokens", values.get("num_speculative_tokens"), 1, MAX_DRAFTS)
+    depth = values["num_speculative_tokens"] = checks.integer(
+        "num_speculative_tokens", values.get("num_speculative_tokens"), 1, MAX_DRAFTS
+    )
     if method == "ngram":
-        most = values.get("prompt_lookup_max", SpeculativeConfig.prompt_lookup_max)
+        most = values.get("prompt_lookup_max", _LOOKUP_MAX)
         most = values["prompt_lookup_max"] = checks.integer("prompt_lookup_max", most, 1, _LONGEST_MATCH)
-        least = values.get("prompt_lookup_min", min(SpeculativeConfig.prompt_lookup_min, most))
+        least = values.get("prompt_lookup_min", min(_LOOKUP_MIN, most))
         values["prompt_lookup_min"] = checks.integer("prompt_lookup_min", least, 1, most)
     if "speculative_token_tree" in values:
         values["speculative_token_tree"] = _checked_tree(values["speculative_token_tree"], depth)
-    return SpeculativeConfig(**values | {"num_speculative_tokens": depth})
+    return SpeculativeConfig(**values)
 
 
 def _checked_tree(tree: object, depth: int) -> tuple[Path, ...]:
@@ -96,28 +101,31 @@ def _checked_tree(tree: object, depth: int) -> tuple[Path, ...]:
     return tuple(sorted(paths))
 
 
-def checked_drafts(token_ids: Any, logits: Any) -> dict[str, object]:
-    """`draft_token_ids` and `draft_logits` as plain values. The logits become little-endian float32 bytes."""
-    listed = [] if token_ids is None else token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-    ids = tuple(
-        checks.integer("each of draft_token_ids", token, 0)
-        for token in checks.items("draft_token_ids", listed, MAX_DRAFTS)
-    )
-    if logits is None:
-        return {"draft_token_ids": ids}
-    if not ids:
-        raise InvalidInputError("draft_logits needs draft_token_ids")
-    wanted = f"an array of {len(ids)} rows, one for each of draft_token_ids"
+def checked_draft_ids(field: str, ids: Any) -> tuple[int, ...]:
+    listed = checks.items(field, ids.tolist() if hasattr(ids, "tolist") else ids, MAX_DRAFTS)
+    return tuple(checks.integer(f"each of {field}", token, 0) for token in listed)
+
+
+def checked_draft_logits(field: str, logits: Any) -> bytes:
+    """As little-endian float32, which is also how they travel."""
+    if isinstance(logits, bytes):
+        return logits
     try:
-        rows = (
-            np.frombuffer(logits, "<f4").reshape(len(ids), -1)
-            if isinstance(logits, bytes)
-            else np.asarray(logits, "<f4")
-        )
+        rows = np.asarray(logits, "<f4")
     except (ValueError, TypeError):
-        checks.refuse("draft_logits", wanted, logits)
-    if rows.ndim != 2 or len(rows) != len(ids) or rows.shape[1] <= max(ids):
-        checks.refuse("the shape of draft_logits", f"that of {wanted}, as wide as the vocabulary", rows.shape)
+        checks.refuse(field, "an array of numbers", logits)
+    if rows.ndim != 2 or len(rows) > MAX_DRAFTS:
+        checks.refuse(f"the shape of {field}", "[drafts, vocabulary]", rows.shape)
+    return rows.tobytes()
+
+
+def draft_rows(ids: Sequence[int], logits: bytes) -> Float32[np.ndarray, "drafts vocab"]:
+    return np.frombuffer(logits, "<f4").reshape(len(ids), -1)
+
+
+def check_draft_rows(ids: Sequence[int], logits: bytes) -> None:
+    if not ids or len(logits) % (4 * len(ids)) or len(logits) // (4 * len(ids)) <= max(ids):
+        raise InvalidInputError("draft_logits must have a row as wide as the vocabulary for each of draft_token_ids")
+    rows = draft_rows(ids, logits)
     if not ((rows < np.inf).all() and (rows[range(len(ids)), ids] > -np.inf).all()):
         raise InvalidInputError("draft_logits may hold -inf for tokens that were not drafted, but no NaN or inf")
-    return {"draft_token_ids": ids, "draft_logits": rows.tobytes()}

@@ -28,7 +28,10 @@ def run(*arguments, fake=True, typed=""):
 
 
 def flags(options):
-    return {"--" + field.name.replace("_", "-") for field in dataclasses.fields(options)} - {"--model"}
+    return {"--" + field.name.replace("_", "-") for field in dataclasses.fields(options)} - {
+        "--model",
+        "--draft-logits",
+    }
 
 
 def test_version():

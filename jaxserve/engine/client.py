@@ -28,6 +28,7 @@ from jaxserve.engine.loop import (
 )
 from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
+from jaxserve.params import guide_field
 from jaxserve.request import Event, Request, RequestOutput, SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -41,7 +42,9 @@ async def off_loop_if_long[T](work: Callable[[], T], source: object) -> T:
 
 
 def _texts(prompt: object, params: SamplingParams) -> object:
-    """All that checking a request will tokenise."""
+    """All that checking a request will tokenise, or anything long if it has a grammar, whose trial must be awaited."""
+    if isinstance(params, SamplingParams) and guide_field(params):
+        return range(_INLINE_LENGTH + 1)
     words = [*(getattr(params, "bad_words", None) or ()), *(getattr(params, "dry_sequence_breakers", None) or ())]
     return {"prompt": prompt, "words": "".join(words)} if words else prompt
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -11,12 +12,15 @@ import jax
 from jaxserve import scheduler
 from jaxserve.config import EngineOptions, EngineStats
 from jaxserve.engine.beams import BeamSearch
+from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.start import start
 from jaxserve.errors import EngineStoppedError
+from jaxserve.models import fused
 from jaxserve.request import Event, Request
+from jaxserve.runner.launched import Launched
 from jaxserve.runner.programs import compiles_so_far
-from jaxserve.runner.step import Launched, Runner
-from jaxserve.scheduler import groups
+from jaxserve.runner.step import Runner
+from jaxserve.scheduler import groups, lookahead
 from jaxserve.scheduler.step import commit_scored, submit_any
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -37,6 +41,10 @@ class Engine:
         self._pending: Launched | None = None
         self._compiles_at_ready = compiles_so_far()
         self._searches: dict[str, BeamSearch] = {}
+        self._drafts = Counter[str]()
+        self._grammars = Grammars(tokenizer, info)
+        if warm and tokenizer:
+            self._grammars.vocabulary().exception()  # waits; a fault is for guided requests to report
         self._state = scheduler.initial_state(
             scheduler.Limits(
                 num_pages=info.kv_cache_tokens // info.block_size,
@@ -51,8 +59,9 @@ class Engine:
         )
         types = info.dtype + (f" with {info.quantization} weights" if info.quantization else "")
         logger.info(
-            "%s in %s on %s: %s attention, a cache of %d tokens, max_model_len %d",
+            "%s in %s on %s: %s attention, a cache of %d tokens, max_model_len %d; %s",
             *(info.model, types, info.device, info.attention, info.kv_cache_tokens, info.max_model_len),
+            fused.describe(runner.weights[0].outline, info.attention),
         )
 
     def warm_up(self) -> None:
@@ -67,7 +76,8 @@ class Engine:
     def submit(self, requests: Iterable[Request]) -> None:
         self._live_runner()
         requests = list(requests)
-        self._state = submit_any(self._state, requests)
+        self._state = submit_any(self._state, [request for request in requests if request.grammar is None])
+        self._grammars.hold(request for request in requests if request.grammar is not None)
         for request in requests:
             if request.params.use_beam_search:
                 self._searches[request.request_id] = BeamSearch(request, self._state.limits)
@@ -77,6 +87,7 @@ class Engine:
         self._state = scheduler.abort(self._state, request_ids)
         for request_id in request_ids:
             self._searches.pop(request_id, None)
+            self._grammars.held.pop(request_id, None)
 
     def abort_choice(self, request_id: str, index: int) -> None:
         """Not for a beam."""
@@ -87,39 +98,60 @@ class Engine:
         runner, pending = self._live_runner(), self._pending
         events: list[Event] = []
         try:
+            refused = self._release_guided() if self._grammars.held else []
             self._state, plan = scheduler.schedule(self._state)
+            if plan.num_tokens and (wanted := runner.speculator.wanted(plan)):
+                self._state, plan = lookahead.extend(self._state, plan, wanted)
             self._pending = runner.launch(plan) if plan.num_tokens else None
             if pending is not None:
-                self._state, events = commit_scored(self._state, pending.plan, *pending.wait())
-                if self._searches:
-                    events = self._search(events)
+                events = self._commit(runner, pending)
         except BaseException:  # the cache may have been donated to a step that never ran
             self.close()
             raise
-        return events
+        return events + refused
 
     @property
     def busy(self) -> bool:
-        return bool(self._pending or self._state.num_waiting or self._state.num_running)
+        return bool(self._pending or self.num_waiting or self._state.num_running)
 
     @property
     def num_waiting(self) -> int:
-        return self._state.num_waiting
+        return self._state.num_waiting + len(self._grammars.held)
 
     def stats(self) -> EngineStats:
         state = self._state
         return EngineStats(
             running_requests=state.num_running,
-            waiting_requests=state.num_waiting,
+            waiting_requests=self.num_waiting,
             free_pages=state.num_free_pages,
             total_pages=state.limits.num_pages,
             preemptions=state.num_preemptions,
             compiles_since_ready=compiles_so_far() - self._compiles_at_ready,
+            **self._drafts,
         )
 
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._runner = self._pending = None
+
+    def _release_guided(self) -> list[Event]:
+        ready, refused = self._grammars.release(idle=not (self._pending or self._state.num_waiting))
+        if ready:
+            self._state = submit_any(self._state, ready)
+        self.abort(event.request_id for event in refused)
+        return refused
+
+    def _commit(self, runner: Runner, launched: Launched) -> list[Event]:
+        results = launched.wait()
+        self._state, events = commit_scored(self._state, launched.plan, *results)
+        if launched.forest and results.verified:
+            runner.speculator.record(launched.plan, launched.forest, results.verified)
+            for drafted, accepted in filter(None, (event.drafts for event in events)):
+                self._drafts.update(draft_steps=1, draft_tokens=drafted, accepted_tokens=accepted)
+        if launched.guided:
+            for event in (event for event in events if event.error):
+                event.error = runner.guides.failure(event.request_id) or event.error
+        return self._search(events) if self._searches else events
 
     def _search(self, events: list[Event]) -> list[Event]:
         """Keeps the beams' events back, and puts the results of the searches that end in their place."""
@@ -137,6 +169,7 @@ class Engine:
                 continue
             if fork := search.advance():
                 self._state = groups.fork_beams(self._state, name, *fork)
+                self._live_runner().guides.fork(self._state.groups[name], *fork)
             else:
                 passed += search.results()
                 self.abort([name])

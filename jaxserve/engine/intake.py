@@ -11,10 +11,11 @@ import numpy as np
 from jaxserve import checks
 from jaxserve.config import EngineInfo, EngineOptions
 from jaxserve.errors import InvalidInputError
-from jaxserve.params import MAX_OFFERS, SamplingParams, group_size
+from jaxserve.params import MAX_OFFERS, SamplingParams, group_size, guide_field
 from jaxserve.request import MAX_LOGITS_BYTES, Request, end_ids
 from jaxserve.scheduler import Limits
 from jaxserve.scheduler.groups import length_limit
+from jaxserve.text import grammar
 from jaxserve.text.tokenizer import Tokenizer, load_tokenizer
 
 type Prompt = str | Sequence[int] | np.ndarray | Mapping[str, Any]
@@ -61,6 +62,7 @@ def make_request(
         params=params,
         priority=checks.integer("priority", priority, -checks.INT32_MAX - 1),
         cache_salt=None if salt is None else checks.text("cache_salt", salt, MAX_NAME_LENGTH),
+        grammar=_grammar(params, info, tokenizer),
     )
     if params.prompt_logits or params.output_logits or group_size(params) > 1:
         _check_size(request, info)
@@ -117,7 +119,7 @@ def _checked_params(
         params = _with_words_as_ids(params, tokenizer)
     elif params.logit_bias is not None or params.logits_processors is not None:  # dicts, which the caller may change
         params = dataclasses.replace(params)
-    for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "dry_sequence_breaker_ids"):
+    for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "dry_sequence_breaker_ids", "draft_token_ids"):
         checks.token_ids(f"each token id of {name}", getattr(params, name), info.vocab_size)
     for word in params.bad_words_ids or ():
         checks.token_ids("each token id of bad_words_ids", word, info.vocab_size)
@@ -132,6 +134,8 @@ def _checked_params(
         raise InvalidInputError(
             f"with use_beam_search, best_of and the {ends} end tokens and stop_token_ids may add up to {MAX_OFFERS}"
         )
+    if params.draft_token_ids:
+        _check_drafts(params.draft_token_ids, params.draft_logits, info)
     if params.stop:
         require(tokenizer, "stop")
     if params.min_tokens > (room := info.max_model_len - prompt_length):
@@ -139,6 +143,25 @@ def _checked_params(
             f"min_tokens is {params.min_tokens}, but max_model_len ({info.max_model_len}) leaves room for {room}"
         )
     return params
+
+
+def _grammar(params: SamplingParams, info: EngineInfo, tokenizer: Tokenizer | None) -> str | None:
+    if (field := guide_field(params)) is None:
+        return None
+    require(tokenizer, field)
+    if not info.eos_token_ids:
+        raise InvalidInputError(f"{field} needs a model with an end token, and {info.model} names none")
+    return grammar.translated(field, getattr(params, field))
+
+
+def _check_drafts(ids: Sequence[int], logits: bytes | None, info: EngineInfo) -> None:
+    if len(ids) > info.max_draft_tokens:
+        raise InvalidInputError(
+            f"draft_token_ids has {len(ids)} tokens, but this engine has room for {info.max_draft_tokens}: raise "
+            "max_num_seqs and max_num_batched_tokens"
+        )
+    if logits is not None and (width := len(logits) // (4 * len(ids))) != info.vocab_size:
+        raise InvalidInputError(f"each row of draft_logits must have {info.vocab_size} entries, got {width}")
 
 
 def _with_words_as_ids(params: SamplingParams, tokenizer: Tokenizer | None) -> SamplingParams:

@@ -12,11 +12,13 @@ import jax
 from jaxserve import models
 from jaxserve.config import EngineInfo, EngineOptions
 from jaxserve.errors import InvalidInputError
+from jaxserve.models.drafts import open_draft
 from jaxserve.models.loading import open_model
 from jaxserve.runner import memory
-from jaxserve.runner.forward import Weights
 from jaxserve.runner.programs import Program
+from jaxserve.runner.speculative.speculator import most_samples
 from jaxserve.runner.step import Runner
+from jaxserve.speculation import MAX_DRAFTS
 from jaxserve.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("jaxserve")
@@ -34,15 +36,14 @@ def start(options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = F
     compiling = pool.submit(lambda: runner.compile(largest_only=not warm) if ahead else [])
     pool.shutdown(wait=False)  # a checkpoint's fault is reported at once
     with phases.timed("weights"):
-        weights = Weights(outline.unread.load())
-        assert weights.structure == runner._weights.structure
-        runner._weights.arrays[:] = jax.block_until_ready(weights.arrays)
+        for weights, unread in zip(runner.weights, outline.unread, strict=True):
+            weights.fill(unread.load())
     with phases.timed("further compiling"):
         programs = compiling.result()
         if memory.is_fitted(options) and outline.shrink_to_fit(memory.planned_bytes(programs)):
             programs = runner.compile(largest_only=not warm)
     with phases.timed("cache"):
-        runner.forward.cache = jax.block_until_ready(outline.make_cache(outline.num_pages))
+        runner.forward.cache, runner.forward.pools = jax.block_until_ready(outline.make_pages(outline.num_pages))
     if ahead:
         with phases.timed("first runs"):
             runner.rehearse(largest_only=not warm)
@@ -71,28 +72,33 @@ class _Outline:
         gpu = jax.default_backend() == "gpu"
         if options.attention_backend not in ("auto", "xla") and not gpu:
             raise InvalidInputError(f"attention_backend {options.attention_backend!r} needs a GPU, and JAX has none")
+        self._max_num_seqs = options.max_num_seqs or (256 if gpu else 32)
         self._sizes = {
-            "max_rows": options.max_num_seqs or (256 if gpu else 32),
+            "max_rows": most_samples(options.speculative_config, self._max_num_seqs),
             "max_tokens": options.max_num_batched_tokens or (2048 if gpu else 256),
         }
-        self.unread = open_model(
+        target = open_model(
             options.model,
             dtype=options.dtype,
             load_format=options.load_format,
             quantization=options.quantization,
             **source,
         )
-        self._model = self.unread.outline()
+        draft = options.speculative_config and open_draft(options.speculative_config, options, target)
+        self.unread = [target, draft] if draft else [target]
+        self._model, callers_bytes = target.outline(), memory.bytes_in_use()
+        self.runner = Runner(
+            self._model, options, tokenizer, draft=draft and draft.outline(), **self._sizes, eos_token_ids=self._ends
+        )
         self._budget = memory.Budget(
             options=options,
-            page_bytes=memory.size_of(self._cache_shapes(1)),
-            most_useful_pages=self._sizes["max_rows"] * -(-self._wanted_length // options.block_size),
-            callers_bytes=memory.bytes_in_use(),
+            page_bytes=memory.size_of(self._page_shapes(1)),
+            most_useful_pages=self._max_num_seqs * -(-self._wanted_length // options.block_size),
+            callers_bytes=callers_bytes,
         )
         if memory.is_fitted(options):
             self._budget.note_limit()
-        self.runner = Runner(self._model, options, tokenizer, **self._sizes, eos_token_ids=self._ends)
-        weight_bytes = memory.size_of(self.runner._weights.arrays)
+        weight_bytes = memory.size_of([weights.arrays for weights in self.runner.weights])
         try:
             self._resize(weight_bytes, memory.guess_step_bytes(config, **self._sizes))
         except InvalidInputError:
@@ -102,15 +108,17 @@ class _Outline:
             self._resize(weight_bytes, 0)
             self._resize(weight_bytes, memory.planned_bytes(self.runner.compile(largest_only=True)))
 
-    def make_cache(self, num_pages: int) -> Any:
-        options = self._options
-        return models.make_cache(
+    def make_pages(self, num_pages: int) -> tuple[Any, Any]:
+        """The cache, and what the proposer keeps beside it."""
+        options, proposer = self._options, self.runner.speculator.proposer
+        cache = models.make_cache(
             self._model,
             num_pages=num_pages,
             page_size=options.block_size,
             dtype=options.kv_cache_dtype,
             implementation=options.attention_backend,
         )
+        return cache, proposer.make_pools(num_pages) if proposer else None
 
     def shrink_to_fit(self, step_bytes: int) -> bool:
         """Checks the cache's size against the memory that the weights took, and says whether it had to change."""
@@ -137,20 +145,23 @@ class _Outline:
             vocab_size=model.config.vocab_size,
             eos_token_ids=self._ends,
             max_model_len=self._max_model_len,
-            max_num_seqs=self._sizes["max_rows"],
+            max_num_seqs=self._max_num_seqs,
             max_num_batched_tokens=self._sizes["max_tokens"],
             block_size=options.block_size,
             kv_cache_tokens=self.num_pages * options.block_size,
+            speculative_method=options.speculative_config and options.speculative_config.method,
+            max_draft_tokens=min(MAX_DRAFTS, min(self._sizes.values()) - 1),
         )
 
-    def _cache_shapes(self, num_pages: int) -> Any:
-        return jax.eval_shape(lambda: self.make_cache(num_pages))
+    def _page_shapes(self, num_pages: int) -> Any:
+        return jax.eval_shape(lambda: self.make_pages(num_pages))
 
     def _resize(self, unloaded_bytes: int, step_bytes: int) -> None:
         self.num_pages = self._budget.count_pages(unloaded_bytes=unloaded_bytes, step_bytes=step_bytes)
         tokens = self.num_pages * self._options.block_size
         self._max_model_len = memory.fitted_length(self._options, self._wanted_length, tokens)
-        self.runner.attach(self._cache_shapes(self.num_pages), self._max_model_len)
+        cache, pools = self._page_shapes(self.num_pages)
+        self.runner.attach(cache, pools, self._max_model_len)
 
 
 class _Phases:

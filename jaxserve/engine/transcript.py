@@ -108,7 +108,7 @@ class _Choice:
             )
         self._summed = params.logprobs is not None or is_ranked(params)
         self._stop_reason: int | str | None = None
-        self._generated = 0
+        self._generated = self._drafted = self._accepted = 0
         self._cumulative_logprob = 0.0
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
@@ -120,6 +120,8 @@ class _Choice:
 
     def add(self, event: Event) -> None:
         self.finish_reason, self.has_news = event.finish_reason, True
+        if event.drafts:
+            self._drafted, self._accepted = self._drafted + event.drafts[0], self._accepted + event.drafts[1]
         if event.token_id is not None:
             self._add_token(event.token_id, event)
         if self._stream is None:
@@ -155,6 +157,8 @@ class _Choice:
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             logits=_matrix(self._logits, len(self._logits)) if self._logits else None,
+            num_draft_tokens=self._drafted,
+            num_accepted_tokens=self._accepted,
         )
         self._pieces, self._token_ids, self._logprobs, self._logits, self.has_news = [], [], [], [], False
         return completion

@@ -251,6 +251,8 @@ def _response(result: RequestOutput) -> pb.GenerateResponse:
             token_ids=output.token_ids,
             cumulative_logprob=output.cumulative_logprob,
             finish_reason=output.finish_reason,
+            num_draft_tokens=output.num_draft_tokens,
+            num_accepted_tokens=output.num_accepted_tokens,
         )
         if isinstance(output.stop_reason, str):
             message.stop_string = output.stop_reason

@@ -94,7 +94,8 @@ def _open_eagle(raw: dict[str, Any], tensors: Mapping[str, Tensor] | None, targe
         stored = tensors.get(eagle.OFFSETS)
         if stored is None or stored.shape != (size,) or stored.dtype not in ("I64", "I32"):
             raise InvalidInputError(f"its draft vocabulary needs the tensor {eagle.OFFSETS}, of {size} integers")
-        stored.read_into(offsets := np.empty(size, np.int64 if stored.dtype == "I64" else np.int32))
+        offsets: np.ndarray = np.empty(size, np.int64 if stored.dtype == "I64" else np.int32)
+        stored.read_into(offsets)
         if not ((ids := offsets + np.arange(size)) >= 0).all() or ids.max() >= vocab_size:
             raise InvalidInputError(f"{eagle.OFFSETS} leads outside the vocabulary of {vocab_size} tokens")
         tables[eagle.OFFSETS] = offsets.astype(np.int32)

@@ -51,6 +51,22 @@ def draw(
     return (block * _BLOCK + offset).astype(jnp.int32)
 
 
+def draw_after(
+    logits: Float[Array, "rows vocab"],
+    draft_logits: Float[Array, "rows vocab"],
+    drafts: Int[Array, " rows"],
+    keys: Key[Array, " rows"],
+) -> Int[Array, " rows"]:
+    """Rejection sampling: a draw from `logits` that is, as often as can be, the draft drawn from `draft_logits`."""
+    p, q = jax.nn.softmax(logits), jax.nn.softmax(draft_logits)
+    coins, others = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, 2**31)))(keys).T
+    p_draft, q_draft = (jnp.take_along_axis(x, drafts[:, None], axis=1, mode="clip")[:, 0] for x in (p, q))
+    rest = jnp.maximum(p - q, 0)
+    rest = jnp.where(rest.sum(axis=1, keepdims=True) > 0, rest, p)  # they may differ by rounding alone
+    kept = jax.vmap(jax.random.uniform)(coins) * q_draft < p_draft
+    return jnp.where(kept, drafts, draw(jnp.log(rest), others, jnp.ones(len(p))))
+
+
 def truncate(
     logits: Float[Array, "rows vocab"],
     temperature: Float[Array, " rows"],

@@ -14,7 +14,7 @@ from jaxserve.scheduler.plan import IN_FLIGHT, Plan
 _ALIGNMENT = 64
 
 # On a GPU, eight rows cost a matmul no more than one does.
-_GPU_TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
+_GPU_TOKENS = (8, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
 _GPU_SAMPLES = (8, 32, 64, 128, 256)
 # A CPU compiles slowly, and multiplies one row more slowly than two.
 _CPU_TOKENS = (2, 8, 32, 64, 128, 256)

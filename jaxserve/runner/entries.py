@@ -41,7 +41,7 @@ _SWITCHES = {
 _RARE = (
     *(name for names in _SWITCHES.values() for name in names if name not in ("top_k", "top_p", "min_p")),
     *("no_repeat_ngram_size", "penalty_mode", "watermark", "dry_multiplier", "logits_processors", "dynatemp_max"),
-    *("min_p_last", "logprobs_mode", "output_logits"),
+    *("min_p_last", "logprobs_mode", "output_logits", "draft_logits"),
 )
 _rare_values, _RARE_DEFAULTS = operator.attrgetter(*_RARE), operator.itemgetter(*_RARE)(DEFAULTS)
 

@@ -30,13 +30,22 @@ class Weights:
     """A model, split once, so that each call passes flat arrays."""
 
     def __init__(self, model: nnx.Module) -> None:
+        self.outline: Any = model
         graph, state = nnx.split(model)
         self.arrays, tree = jax.tree.flatten(state)
         self.structure = str(graph), str(tree)  # all that the model's code sees of it, but for the arrays
         self.merge = lambda arrays: nnx.merge(graph, jax.tree.unflatten(tree, arrays))
 
+    def fill(self, model: nnx.Module) -> None:
+        """Puts a model's arrays in place of the outline's shapes, in the very list that the programs' owners hold."""
+        loaded = Weights(model)
+        assert loaded.structure == self.structure
+        self.arrays[:] = jax.block_until_ready(loaded.arrays)
+
 
 class Forward:
+    pools: Any = None  # a proposer's arrays, which have pages as the cache has
+
     def __init__(
         self, weights: Weights, cache: Any, store: ProgramStore | None, hidden: Array, *, max_rows: int, max_pages: int
     ) -> None:
@@ -44,7 +53,8 @@ class Forward:
         # The last step's states: those that are sampled from, padded to max_rows, then every token's. It has one shape,
         # so that what reads it needs no program for each bucket.
         self.hidden = hidden
-        # Each slot's token, kept for the pipeline's rows alone. As it is paged, it forks when they do.
+        # Each slot's token, kept for the pipeline's rows alone unless there is a proposer.
+        # As it is paged, it forks when they do.
         self.history = jax.device_put(np.zeros((cache.num_pages, cache.page_size), np.int32))
         self._arrays = weights.arrays
         self.table = jax.device_put(np.zeros((max_rows, max_pages), np.int32))
@@ -63,7 +73,7 @@ class Forward:
         for start in range(0, len(pairs), _COPIES):
             padded, part = self._no_copies(), pairs[start : start + _COPIES]
             padded[: len(part)] = part
-            self.cache, self.history = self._copy(None, (self.cache, self.history), padded)
+            self.cache, self.history, self.pools = self._copy(None, (self.cache, self.history, self.pools), padded)
 
     def rehearse_pages(self) -> None:
         self.copy_pages(self._no_copies().tolist())
@@ -71,16 +81,18 @@ class Forward:
             self.set_pages(self._no_changes(size))
 
     def run(self, layout: Layout, packed: Int32[np.ndarray, " packed"], last: Int32[Array, " max_rows"]) -> Samples:
-        state = self._arrays, self.cache, self.hidden, self.table
-        self.cache, self.hidden, samples = self._step(layout, *state, last, packed)
+        self.cache, self.hidden, samples = self._step(layout, *self._arguments(last, packed))
         return samples
 
     def calls(self, layouts: list[Layout], last: Int32[Array, " max_rows"]) -> Iterator[Call]:
         for layout in layouts:
-            yield Call(self._step, layout, (self._arrays, self.cache, self.hidden, self.table, last, layout.idle()))
+            yield Call(self._step, layout, self._arguments(last, layout.idle()))
         for size in _PAGE_CHANGES:
             yield Call(self._set_pages, size, (self.table, self._no_changes(size)))
-        yield Call(self._copy, None, ((self.cache, self.history), self._no_copies()))
+        yield Call(self._copy, None, ((self.cache, self.history, self.pools), self._no_copies()))
+
+    def _arguments(self, last: Array, packed: np.ndarray) -> tuple[Any, ...]:
+        return self._arrays, self.cache, self.hidden, self.table, last, packed
 
     def _no_copies(self) -> Int32[np.ndarray, "copies 2"]:
         return np.full((_COPIES, 2), len(self.history), np.int32)
@@ -90,12 +102,22 @@ class Forward:
 
 
 def model_batch(
-    fields: Fields, table: Int32[Array, "max_rows pages"], last: Int32[Array, " max_rows"], page: int
+    fields: Fields,
+    table: Int32[Array, "max_rows pages"],
+    last: Int32[Array, " max_rows"],
+    page: int,
+    masks: Array | None = None,
 ) -> Any:
     # A row that failed has a last token of -1, and one more step in flight, whose result is dropped.
     tokens = jnp.where(fields.tokens < 0, jnp.maximum(last[jnp.maximum(-1 - fields.tokens, 0)], 0), fields.tokens)
     lengths, starts = fields.kv_lengths, fields.query_starts
-    return make_batch(tokens, table[fields.rows], lengths, starts, page_size=page, shared_prefix=fields.shared_prefix)
+    return make_batch(
+        tokens, table[fields.rows], lengths, starts, page_size=page, shared_prefix=fields.shared_prefix, tree_mask=masks
+    )
+
+
+def kept_states(hidden: Array, states: Array, fields: Fields) -> Array:
+    return lax.dynamic_update_slice(hidden, jnp.concatenate([states[fields.sample_indices], states]), (0, 0))
 
 
 def _step(
@@ -111,8 +133,7 @@ def _step(
 ) -> tuple[Any, Array, Samples]:
     fields = layout.unpack(packed)
     states, cache = merge(arrays)(model_batch(fields, table, last, cache.page_size), cache)
-    hidden = lax.dynamic_update_slice(hidden, jnp.concatenate([states[fields.sample_indices], states]), (0, 0))
-    return cache, hidden, Samples(fields.sample_rows, fields.sample_positions)
+    return cache, kept_states(hidden, states, fields), Samples(fields.sample_rows, fields.sample_positions)
 
 
 def _copy_pages(_: None, pools: Any, pairs: Array) -> Any:

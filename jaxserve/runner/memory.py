@@ -21,6 +21,7 @@ MOST_DEFAULT_PAGES = 2**18
 _SLACK_BYTES = GIB // 2  # for the allocator's fragments
 ROUNDING_BYTES = _SLACK_BYTES // 2  # of the slack, what the weights may take beyond their size
 _JAX_DEFAULT_FRACTION = 0.75
+_SLICE_ROWS = 128  # scoring a prompt and the pipeline take as much as this many rows, however few there are
 _LIVE_RESULTS = 4  # raw and adjusted logits, of two steps in flight
 
 
@@ -95,7 +96,7 @@ class Budget:
 
 def guess_step_bytes(config: ModelConfig, *, max_rows: int, max_tokens: int) -> int:
     """Meant to be a little high. The cache's size is a shape, so it must be known before XLA can plan any step."""
-    sampling = 8 * min(max_rows, max_tokens) * config.vocab_size
+    sampling = 8 * min(max(max_rows, _SLICE_ROWS), max_tokens) * config.vocab_size
     layer = (max_tokens + config.hidden_size) * 2 * config.intermediate_size  # with one matrix dequantised
     return 4 * max(sampling, layer + 8 * max_tokens * config.hidden_size)
 

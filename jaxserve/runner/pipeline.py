@@ -19,13 +19,22 @@ from jaxserve.runner.forward import Forward, Samples, Weights
 from jaxserve.runner.processors import Processor, apply_processors
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.rules import Logits, Text
-from jaxserve.runner.sampler import Sampler, Scores, listed_scores, score
+from jaxserve.runner.sampler import Guesses, Sampler, Scores, listed_scores, masked, score
 from jaxserve.runner.settings import BREAKS_REPEATS, ENDS_REQUEST
 from jaxserve.runner.store import ProgramStore
-from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Plan, Sampled
+from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Sampled
 
 type Packed = Int32[Any, "entries WIDTH"]
 type Mask = UInt32[Any, "entries words"]  # bit t % 32 of word t // 32 allows token t
+
+
+class Step(NamedTuple):
+    """What the host knows of each of a step's samples."""
+
+    rows: Int[np.ndarray, " samples"]
+    previous: Int[np.ndarray, " samples"]  # its row's last token
+    masks: Mask | None
+    guesses: Mapping[int, Guesses]  # by place, for one sample each: the drafts that came with their logits
 
 
 class Context(NamedTuple):
@@ -122,25 +131,29 @@ class Pipeline:
             elif self.params.pop(row, None):
                 self._stages[row] = -1
 
-    def own(self, rows: Int[np.ndarray, " samples"]) -> Int[np.ndarray, " own"]:
-        """The places of its rows among a step's samples."""
-        return (self._stages[rows] >= 0).nonzero()[0]
+    def leaves(self, rows: Int[np.ndarray, " samples"]) -> Bool[np.ndarray, " samples"]:
+        """Which of these rows are the plain sampler's."""
+        return self._stages[rows] < 0
 
     def claim(self, sample_rows: Int32[np.ndarray, " max_rows"], places: Int[np.ndarray, " own"]) -> None:
         """Moves its rows out of range in a step's packed samples, so the plain sampler takes them for padding."""
         sample_rows[places] += self._max_rows + 1
 
-    def run(self, plan: Plan, places: Int[np.ndarray, " own"], forward: Forward, samples: Samples) -> list[Chosen]:
-        rows, slices = plan.rows[plan.samples], []
+    def run(self, step: Step, places: Int[np.ndarray, " own"], forward: Forward, samples: Samples) -> list[Chosen]:
+        rows, slices = step.rows, []
         places = places[self._stages[rows[places]].argsort(kind="stable")]  # so that few slices run the dear stages
-        previous = plan.tokens[np.cumsum(plan.counts) - 1][plan.samples]
-        for start in range(0, len(places), self.size):
-            part = places[start : start + self.size]
+        alone = np.isin(places, list(step.guesses))
+        parts = [*np.split(places[~alone], range(self.size, np.count_nonzero(~alone), self.size)), *places[alone, None]]
+        for part in filter(len, parts):
             packed, stages = self.pack(rows[part], part)
             # A beam's token is chosen on the host. For any other row, the device knows best.
-            packed[: len(part), PREVIOUS] = np.where(self._stages[rows[part]] & Stage.OFFER, previous[part], IN_FLIGHT)
+            packed[: len(part), PREVIOUS] = np.where(
+                self._stages[rows[part]] & Stage.OFFER, step.previous[part], IN_FLIGHT
+            )
             params = [self.params[row] for row in rows[part].tolist()]
-            slices.append(self._run_slice(part.tolist(), params, jax.device_put(packed), stages, forward, samples))
+            mask = None if step.masks is None else step.masks[np.resize(part, self.size)]
+            arguments = jax.device_put(packed), stages, forward, samples, mask, step.guesses.get(part[0])
+            slices.append(self._run_slice(part.tolist(), params, *arguments))
         return slices
 
     def pack(self, rows: Int[np.ndarray, " count"], places: Int[np.ndarray, " count"]) -> tuple[Packed, Stage]:
@@ -165,16 +178,19 @@ class Pipeline:
         )
         return Distribution(raw, logits, unsteered, context)
 
-    def choose(self, packed: Packed, distribution: Distribution) -> tuple[Array, Scores, Array]:
+    def choose(self, packed: Packed, distribution: Distribution, guess: Guesses | None) -> tuple[Array, Scores, Array]:
         """The tokens, which are -1 where there is none, their scores, and mirostat's state after them."""
-        *chosen, self._sampler.last, self._mu = self._choose(None, distribution, packed, self._sampler.last, self._mu)
+        *chosen, self._sampler.last, self._mu = self._choose(
+            guess is not None, distribution, packed, self._sampler.last, self._mu, guess
+        )
         return tuple(chosen)
 
     def rehearse(self, forward: Forward, samples: Samples) -> None:
         nothing = np.zeros(0, np.int32)
         self._upload(forward, self._max_rows, nothing, entries.row_words(SamplingParams()))
         packed, _ = self.pack(nothing, nothing)
-        jax.block_until_ready(self._run_slice([], [], packed, ~Stage(0), forward, samples).tokens)
+        for guess in self._guess_kinds():
+            jax.block_until_ready(self._run_slice([], [], packed, ~Stage(0), forward, samples, None, guess).tokens)
 
     def calls(self, forward: Forward) -> Iterator[Call]:
         shape: Any = jax.ShapeDtypeStruct
@@ -190,9 +206,13 @@ class Pipeline:
         yield Call(self._tail_free, None, (logits, packed))
         yield Call(self._reshape, None, (logits, packed, context))
         yield Call(self._offer, None, (distribution, packed))
-        yield Call(self._choose, None, (distribution, packed, last, self._mu))
+        for guess in self._guess_kinds():
+            yield Call(self._choose, guess is not None, (distribution, packed, last, self._mu, guess))
         words = entries.row_words(SamplingParams())
         yield Call(self._remember, None, self._upload_arguments(forward, 0, np.zeros(0, np.int32), words))
+
+    def _guess_kinds(self) -> tuple[None, Any]:
+        return None, Guesses(*jax.device_put((np.zeros(1, np.int32), np.zeros((1, self._vocab_size), np.float32))))
 
     def _run_slice(
         self,
@@ -202,10 +222,12 @@ class Pipeline:
         stages: Stage,
         forward: Forward,
         samples: Samples,
+        mask: Mask | None,
+        guess: Guesses | None,
     ) -> Chosen:
-        distribution = self.distribution(packed, stages, forward, samples)
+        distribution = self.distribution(packed, stages, forward, samples, mask)
         offers = self._offer(None, distribution, packed) if Stage.OFFER in stages else None
-        tokens, scores, mu = self.choose(packed, distribution)
+        tokens, scores, mu = self.choose(packed, distribution, guess)
         for array in (tokens, *scores, mu, *(offers or ())):
             array.copy_to_host_async()
         # Fetched at once, though it stalls the next step: left on the device, logits could fill it.
@@ -278,8 +300,7 @@ def _constrain(
     logits = rules.watermark(logits + state.biases[rows] + state.bans, entry, text)
     logits = rules.penalties(rules.repeats(logits, entry, text, marks & BREAKS_REPEATS != 0), entry, text)
     too_early = (length - entry.prompt_length < entry.min_tokens) & (marks & ENDS_REQUEST != 0)
-    allowed = (mask[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(rows), -1)[:, : raw.shape[1]]
-    logits = rules.bad_words(jnp.where(too_early | (allowed == 0), -jnp.inf, logits), text, state.words[rows])
+    logits = rules.bad_words(jnp.where(too_early, -jnp.inf, masked(logits, mask)), text, state.words[rows])
     logits = apply_processors(logits, entry, text, processors)
 
     sound = (raw < jnp.inf).all(axis=1) & (logits < jnp.inf).all(axis=1)
@@ -312,10 +333,15 @@ def _offer(_: None, distribution: Distribution, packed: Packed) -> Offers:
 
 
 def _choose(
-    _: None, distribution: Distribution, packed: Packed, last: Array, mu: Array
+    _: bool, distribution: Distribution, packed: Packed, last: Array, mu: Array, guess: Guesses | None
 ) -> tuple[Array, Scores, Array, Array, Array]:
     entry, (_raw, logits, unsteered, context) = Entries(packed), distribution
     tokens = sampling.draw(logits, _keys(entry, context), 1.0 - entry.greedy[:, 0])
+    if guess is not None:
+        verified = sampling.draw_after(
+            logits[:1], guess.logits / entry.temperature[:1], guess.tokens, _keys(entry, context)[:1]
+        )
+        tokens = jnp.where(entry.greedy[:, 0] > 0, tokens, verified)
     scores = score(_reported(distribution, entry), tokens)
     logprob = jnp.take_along_axis(jax.nn.log_softmax(unsteered), tokens[:, None], axis=1)
     next_mu = filters.next_mu(entry, context.mu, logprob)[:, 0]

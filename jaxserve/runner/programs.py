@@ -42,7 +42,7 @@ def compiles_so_far() -> int:
 class Program:
     """A function whose first argument names a variant. Each is compiled once, by `compile` or on first use.
 
-    Unlike with `jax.jit`, other shapes raise and never compile again.
+    Unlike with `jax.jit`, a call with other shapes raises, and never compiles.
     """
 
     # For the whole process. What came from the store is not counted.
@@ -58,15 +58,18 @@ class Program:
             function = functools.update_wrapper(functools.partial(function, **fixed), function)
         self._jitted = jax.jit(function, static_argnums=0, donate_argnames=donate)
         self._variants: dict[Hashable, jax.stages.Compiled] = {}
+        self._shapes: dict[Hashable, str] = {}
 
     def compile(self, variant: Hashable, *args: Any) -> jax.stages.Compiled:
-        if (compiled := self._variants.get(variant)) is None:
-            compiled = self._variants[variant] = self._load_or_build(variant, args)
-        return compiled
+        """Anew if the shapes have changed, as the cache's may during the start."""
+        shapes = repr(jax.tree.map(lambda x: (x.shape, x.dtype.name), args))
+        if self._shapes.get(variant) != shapes:
+            self._variants[variant], self._shapes[variant] = self._load_or_build(variant, args, shapes), shapes
+        return self._variants[variant]
 
-    def _load_or_build(self, variant: Hashable, args: tuple[Any, ...]) -> jax.stages.Compiled:
+    def _load_or_build(self, variant: Hashable, args: tuple[Any, ...], shapes: str) -> jax.stages.Compiled:
         if self._store:
-            key = self._store.key(self._name, variant, jax.tree.map(lambda x: (x.shape, x.dtype.name), args))
+            key = self._store.key(self._name, variant, shapes)
             if stored := self._store.load(key):
                 return stored
         with _lowering:
@@ -80,7 +83,7 @@ class Program:
         return compiled
 
     def __call__(self, variant: Hashable, *args: Any) -> Any:
-        return self.compile(variant, *args)(*args)
+        return (self._variants.get(variant) or self.compile(variant, *args))(*args)
 
 
 class Call(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int, Int32, UInt32
 
 from jaxserve.models import sampling
 from jaxserve.params import MAX_LOGPROBS
@@ -38,6 +38,13 @@ class Scores(NamedTuple):
     rank: Int32[Array, " rows"]  # of the chosen token
 
 
+class Guesses(NamedTuple):
+    """For each sample: the draft that follows it, or -1, and the logits that this was drawn from."""
+
+    tokens: Int32[Array, " samples"]
+    logits: Float32[Array, "samples vocab"]  # before the temperature
+
+
 class Sampler:
     """Keeps each row's last token, settings and token counts on the device."""
 
@@ -55,12 +62,13 @@ class Sampler:
         self._arrays, self._vocab_size, self._eos_token_ids = weights.arrays, vocab_size, eos_token_ids
         self._host_settings = np.zeros((max_rows, len(Settings._fields)), np.int32)
         self._host_columns = Settings(*self._host_settings.T)  # for the integers alone
-        self._settings = jax.device_put(self._host_settings.copy())
+        self.settings = jax.device_put(self._host_settings.copy())
         self._marks = jnp.zeros((max_rows, vocab_size), jnp.int32)
         self._biases = jnp.zeros((max_rows, vocab_size), jnp.float32)
         known = True if known_ids is None else np.isin(np.arange(vocab_size), known_ids)
         self._bans = jax.device_put(np.where(known, 0, np.full(vocab_size, -np.inf)).astype(np.float32))
         self._head = Program(_head, store, merge=weights.merge)
+        self._mask = Program(_mask, store)
         self._mark = Program(_mark, store, donate=("marks", "biases"))
         self._adjust = Program(_adjust, store, donate=("marks",))
         self._pick = Program(_pick, store, donate=("last",))
@@ -74,7 +82,7 @@ class Sampler:
                 row = np.int32(admission.row), *settings.row_marks(admission, self._eos_token_ids, self._vocab_size)
                 self._marks, self._biases = self._mark(None, self._marks, self._biases, *row)
         # A copy, because a step in flight may still be reading the last upload.
-        self._settings = jax.device_put(self._host_settings.copy())
+        self.settings = jax.device_put(self._host_settings.copy())
 
     @property
     def by_token(self) -> tuple[Array, Array, Array]:
@@ -83,42 +91,86 @@ class Sampler:
 
     def needs(self, rows: Int[np.ndarray, " rows"], positions: Int[np.ndarray, " rows"]) -> Needs:
         host = self._host_columns
-        adjust = bool((positions < host.adjust_until[rows]).any())
+        adjust = bool(self.has_state(rows, positions).any())
         return Needs(adjust, int(host.method[rows].max()), bool(self.logprobs_wanted(rows).max() >= 0))
+
+    def has_state(
+        self, rows: Int[np.ndarray, " rows"], positions: Int[np.ndarray, " rows"]
+    ) -> Bool[np.ndarray, " rows"]:
+        """Whether a row's logits may depend on the tokens that it has drawn."""
+        return positions < self._host_columns.adjust_until[rows]
 
     def logprobs_wanted(self, rows: Int[np.ndarray, " rows"]) -> Int32[np.ndarray, " rows"]:
         return self._host_columns.logprobs[rows]
 
-    def run(
-        self, size: int, needs: Needs, hidden: Float[Array, "states hidden"], samples: Samples
-    ) -> tuple[Int32[Array, " size"], Scores | None]:
-        """Samples from the first `size` hidden states. A row with no token to choose gets -1."""
-        logits = adjusted = self._head(size, self._arrays, hidden)
-        if needs.adjust:
-            adjusted, self._marks = self._adjust(size, logits, samples, *self._adjust_state())
-        tokens, self.last = self._pick((size, needs.method), adjusted, samples, *self._pick_state())
-        return tokens, self._score(size, logits, tokens) if needs.score else None
+    def head(self, size: int, hidden: Float[Array, "states hidden"]) -> Logits:
+        """Of the first `size` hidden states."""
+        return self._head(size, self._arrays, hidden)
 
-    def calls(self, sizes: Iterable[int], hidden: Float[Array, "states hidden"]) -> Iterator[Call]:
+    def mask(self, logits: Logits, masks: UInt32[np.ndarray, "rows words"]) -> Logits:
+        return self._mask(len(logits), logits, masks)
+
+    def pick(
+        self, needs: Needs, logits: Logits, samples: Samples, guesses: Guesses | None
+    ) -> Int32[Array, " max_rows"]:
+        """A row with no token to choose gets -1."""
+        size, guesses = len(logits), guesses if needs.method >= DRAWN else None
+        if needs.adjust:
+            logits, self._marks = self._adjust(size, logits, samples, *self._adjust_state())
+        variant = size, needs.method, guesses is not None
+        tokens, self.last = self._pick(variant, logits, samples, *self._pick_state(), guesses)
+        return tokens
+
+    def score(self, logits: Logits, tokens: Int32[Array, " max_rows"]) -> Scores:
+        return self._score(len(logits), logits, tokens)
+
+    def rehearse(self, sizes: Iterable[int], hidden: Array, samples: Samples, guesses: Guesses | None) -> None:
+        for size in sizes:
+            logits = self.mask(self.head(size, hidden), self._no_masks(size))
+            for method, its_guesses in self._pick_kinds(guesses):
+                tokens = self.pick(Needs(True, method, True), logits, samples, its_guesses)
+                jax.block_until_ready(self.score(logits, tokens))
+
+    def calls(
+        self, sizes: Iterable[int], hidden: Float[Array, "states hidden"], guesses: Guesses | None
+    ) -> Iterator[Call]:
         shape, samples = jax.ShapeDtypeStruct, Samples(self.last, self.last)
         for size in sizes:
             logits = shape((size, self._vocab_size), jnp.float32)
             yield Call(self._head, size, (self._arrays, hidden))
             yield Call(self._adjust, size, (logits, samples, *self._adjust_state()))
-            yield from (Call(self._pick, (size, method), (logits, samples, *self._pick_state())) for method in METHODS)
-            yield Call(self._score, size, (logits, shape((size,), jnp.int32)))
+            yield Call(self._mask, size, (logits, self._no_masks(size)))
+            for method, its in self._pick_kinds(guesses):
+                yield Call(self._pick, (size, method, its is not None), (logits, samples, *self._pick_state(), its))
+            yield Call(self._score, size, (logits, self.last))
         row = shape((), jnp.int32), shape((self._vocab_size,), jnp.int32), shape((self._vocab_size,), jnp.float32)
         yield Call(self._mark, None, (self._marks, self._biases, *row))
 
+    def _no_masks(self, size: int) -> UInt32[np.ndarray, "rows words"]:
+        return np.zeros((size, -(-self._vocab_size // 32)), np.uint32)
+
+    def _pick_kinds(self, guesses: Guesses | None) -> list[tuple[int, Guesses | None]]:
+        return [(method, None) for method in METHODS] + [(method, guesses) for method in METHODS[DRAWN:] if guesses]
+
     def _adjust_state(self) -> tuple[Array, ...]:
-        return self._settings, self.last, self._marks, self._biases
+        return self.settings, self.last, self._marks, self._biases
 
     def _pick_state(self) -> tuple[Array, ...]:
-        return self._settings, self.last, self._bans
+        return self.settings, self.last, self._bans
 
 
 def _head(size: int, arrays: list[Array], hidden: Array, *, merge: Any) -> Logits:
     return merge(arrays).logits(hidden[:size])
+
+
+def masked(logits: Logits, masks: UInt32[Array, "rows words"]) -> Logits:
+    """Bit t % 32 of word t // 32 allows token t."""
+    allowed = (masks[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(masks), -1)
+    return jnp.where(allowed[:, : logits.shape[1]] > 0, logits, -jnp.inf)
+
+
+def _mask(size: int, logits: Logits, masks: UInt32[Array, "rows words"]) -> Logits:
+    return masked(logits, masks)
 
 
 def _mark(_: None, marks: Array, biases: Array, row: Array, its_marks: Array, its_biases: Array) -> tuple[Array, Array]:
@@ -144,9 +196,15 @@ def _adjust(
 
 
 def _pick(
-    variant: tuple[int, int], logits: Logits, samples: Samples, table: Array, last: Array, bans: Array
+    variant: tuple[int, int, bool],
+    logits: Logits,
+    samples: Samples,
+    table: Array,
+    last: Array,
+    bans: Array,
+    guesses: Guesses | None,
 ) -> tuple[Array, Array]:
-    size, method = variant
+    size, method, _ = variant
     rows, positions = samples.rows[:size], samples.positions[:size]
     row = settings.columns(table, rows)
     logits += bans
@@ -155,16 +213,21 @@ def _pick(
         truncate = sampling.truncate_short if method == SHORTLISTED else sampling.truncate
         logits = truncate(logits, row.temperature, row.top_k, row.top_p, row.min_p)
     if method >= DRAWN:
-        tokens = sampling.draw(logits, settings.noise_keys(row.seed_high, row.seed_low, positions), row.temperature)
+        keys = settings.noise_keys(row.seed_high, row.seed_low, positions)
+        tokens = sampling.draw(logits, keys, row.temperature)
+        if guesses is not None:
+            drafts, divisor = guesses.tokens[:size], row.temperature[:, None]
+            verified = sampling.draw_after(logits / divisor, guesses.logits[:size] / divisor, drafts, keys)
+            tokens = jnp.where((drafts >= 0) & (row.temperature >= sampling.GREEDY_BELOW), verified, tokens)
     else:
         tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
     tokens = jnp.where(usable, tokens, -1)
-    return tokens, last.at[rows].set(tokens, mode="drop")
+    return jnp.pad(tokens, (0, len(last) - size)), last.at[rows].set(tokens, mode="drop")
 
 
 def _score(size: int, logits: Logits, tokens: Array) -> Scores:
     """The model's own logprobs: no penalty, temperature or filter is in them."""
-    return score(logits, tokens)
+    return score(logits, tokens[:size])
 
 
 def listed_scores(scores: Scores, wanted: Sequence[int]) -> dict[int, Scored]:

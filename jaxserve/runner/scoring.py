@@ -67,11 +67,12 @@ class PromptScorer:
         for seq in np.isin(fields.rows[:num_seqs], list(self._prompts)).nonzero()[0].tolist():
             admission, stop = self._prompts[fields.rows[seq]], int(fields.kv_lengths[seq])
             first, end = fields.query_starts[seq : seq + 2].tolist()
-            start = stop - (end - first)
+            start, offset = stop - (end - first), self._max_rows + end - stop
+            stop = min(stop, len(admission.tokens))  # drafts may follow
             while start < stop:
                 count = min(stop - start, self._size - used)
                 targets = admission.tokens[start + 1 : start + 1 + count]
-                packed[0, used : used + count] = self._max_rows + end - stop + np.arange(start, start + count)
+                packed[0, used : used + count] = offset + np.arange(start, start + count)
                 packed[1, used : used + len(targets)] = targets
                 runs.append(_Run(admission, start, slice(used, used + count)))
                 start, used = start + count, used + count

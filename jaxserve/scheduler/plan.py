@@ -27,6 +27,21 @@ class Sampled(NamedTuple):
     carried: int = 0  # the sampler's state after this token: opaque bits, which come back with the next admission
 
 
+class Lookahead(NamedTuple):
+    """The drafts of a plan, for each sequence. They follow its tokens, and are in none of its counts."""
+
+    drafts: Int[np.ndarray, " seqs"]
+    reach: Int[np.ndarray, " seqs"]  # the most that can be accepted
+    slack: Int[np.ndarray, " seqs"]  # the same for earlier plans in flight, which `starts` leaves out
+
+
+class Verified(NamedTuple):
+    """For each sample of a plan with drafts. It gave a token for each accepted draft, and one more."""
+
+    drafted: Int[np.ndarray, " samples"]
+    accepted: Int[np.ndarray, " samples"]
+
+
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Plan:
     """Opaque, but for the counts below. Plans must be run, and committed, in the order in which they were made."""
@@ -40,6 +55,7 @@ class Plan:
     admitted: tuple[Admission, ...]
     new_pages: Int[np.ndarray, "changes 3"]  # row, place in its page table, page
     copies: tuple[tuple[int, int], ...] = ()  # source and target pages, to copy before the step; no page is both
+    lookahead: Lookahead | None = None
 
     @property
     def num_seqs(self) -> int:

@@ -86,7 +86,7 @@ def _fit_decodes(draft: Draft) -> tuple[Rows, Rows, bool]:
     """The rows that decode a token, those of them that need a page for it, and whether pages ran short."""
     columns, limits, short = draft.columns, draft.limits, False
     while True:
-        unfinished = columns.promised < columns.limit
+        unfinished = columns.promised + columns.ahead < columns.limit
         decoding = (unfinished & (columns.promised - columns.computed == 1)).nonzero()[0]
         if len(decoding) > limits.max_num_batched_tokens:
             decoding = _by_rank(draft, decoding)[: limits.max_num_batched_tokens]

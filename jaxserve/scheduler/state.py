@@ -89,6 +89,7 @@ class Columns(NamedTuple):
     known: Int64[np.ndarray, " rows"]  # tokens that have been committed, the prompt included
     promised: Int64[np.ndarray, " rows"]  # and those that plans in flight will sample
     computed: Int64[np.ndarray, " rows"]  # tokens that plans have been made for
+    ahead: Int64[np.ndarray, " rows"]  # the most drafts that plans in flight may add to those three
     limit: Int64[np.ndarray, " rows"]
     last: Int64[np.ndarray, " rows"]  # the last known token
     recent: Int64[np.ndarray, " rows"]  # known tokens that are not yet in `outputs`

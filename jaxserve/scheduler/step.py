@@ -11,7 +11,7 @@ from jaxserve.errors import InvalidInputError
 from jaxserve.params import group_size
 from jaxserve.request import Detail, Event, Request, end_ids
 from jaxserve.scheduler import groups, pages
-from jaxserve.scheduler.plan import Plan, Sampled
+from jaxserve.scheduler.plan import Plan, Sampled, Verified
 from jaxserve.scheduler.state import OFFERED, TOKEN, Draft, Job, Limits, State
 
 type Rows = Int[np.ndarray, " rows"]
@@ -86,27 +86,29 @@ def commit_scored(
     tokens: Sequence[int] | np.ndarray,
     extras: Mapping[int, Sampled],
     prompts: Sequence[tuple[int, Detail]] = (),
+    verified: Verified | None = None,
 ) -> tuple[State, list[Event]]:
-    """`commit` for the engine: `extras` go by the place in `tokens`, and the scores of `prompts` by row."""
+    """`commit` for the engine: `extras` go by the place in `tokens`, and the scores of `prompts` by row.
+
+    If the plan had drafts, a sample has several tokens in a run, as `verified` counts them.
+    """
     draft, rows, sampled = Draft(state), plan.rows[plan.samples], np.asarray(tokens, TOKEN)
-    if sampled.shape != rows.shape:
-        raise InvalidInputError(f"tokens must have {len(rows)} entries for this plan, got shape {sampled.shape}")
+    count = len(rows) + (int(verified.accepted.sum()) if verified else 0)
+    if sampled.shape != (count,):
+        raise InvalidInputError(f"tokens must have {count} entries for this plan, got shape {sampled.shape}")
     if not state.last_committed < plan.number <= state.num_plans:
         raise InvalidInputError("plan must be committed once, in order, to a state that follows from its own")
     columns, draft.last_committed = draft.columns, plan.number
-    failed = rows[sampled < 0].tolist()
-    errors = [event for row in failed if columns.since[row] <= plan.number and (event := _fail(draft, row))]
+    firsts = np.cumsum(verified.accepted + 1) - verified.accepted - 1 if verified else np.arange(count)
+    errors = _fail_any(draft, plan, rows, sampled[firsts])
     current = columns.since[plan.rows] <= plan.number
-    ran = plan.rows[current]
+    ran, live = plan.rows[current], current[plan.samples].nonzero()[0]
     columns.filled[ran] = (plan.starts + plan.counts)[current] // state.limits.block_size
-    places = current[plan.samples].nonzero()[0]
-    events, ended = (_record_choices if draft.groups else _record)(draft, rows[places], sampled[places])
-    if extras:
-        for place, event in zip(places.tolist(), events, strict=True):
-            if extra := extras.get(place):
-                event.logprobs, event.detail, carried = extra
-                if carried:
-                    columns.carried[rows[place]] = carried
+    events, ended = _record_scored(draft, rows[live], firsts[live], sampled, extras)
+    if verified and plan.lookahead:
+        columns.ahead[ran] -= plan.lookahead.reach[current]
+        for event, drafted, accepted in zip(events, *(column[live].tolist() for column in verified), strict=True):
+            event.drafts = (drafted, accepted) if drafted else None
     if prompts:
         events[:0] = [
             Event(draft.names[row], None, detail=detail) for row, detail in prompts if columns.since[row] <= plan.number
@@ -116,10 +118,51 @@ def commit_scored(
     lag = (columns.filled - columns.sealed)[ran]
     due = ran[lag >= np.where(plan.counts[current] > 1, 1, _SEAL_RUN)]
     draft.seal({*due.tolist(), *ended})
+    _end(draft, ended)
+    if verified:
+        events += _record_accepted(draft, plan, verified.accepted, firsts, sampled, extras)
+    return draft.freeze(), events + errors
+
+
+def _record_accepted(
+    draft: Draft, plan: Plan, accepted: Tokens, firsts: Tokens, sampled: Tokens, extras: Mapping[int, Sampled]
+) -> list[Event]:
+    """Records the token after each accepted draft, a depth at a time, since any may end its row."""
+    columns, rows, events = draft.columns, plan.rows[plan.samples], []
+    for depth in range(1, int(accepted.max()) + 1):
+        deep = (accepted >= depth).nonzero()[0]
+        errors = _fail_any(draft, plan, rows[deep], sampled[firsts[deep] + depth])
+        deep = deep[columns.since[rows[deep]] <= plan.number]
+        columns.promised[rows[deep]] += 1
+        columns.computed[rows[deep]] += 1
+        recorded, ended = _record_scored(draft, rows[deep], firsts[deep] + depth, sampled, extras)
+        _end(draft, ended)
+        events += recorded + errors
+    return events
+
+
+def _record_scored(
+    draft: Draft, rows: Rows, places: Rows, sampled: Tokens, extras: Mapping[int, Sampled]
+) -> tuple[list[Event], dict[int, Event]]:
+    events, ended = (_record_choices if draft.groups else _record)(draft, rows, sampled[places])
+    if extras:
+        for row, place, event in zip(rows.tolist(), places.tolist(), events, strict=True):
+            if extra := extras.get(place):
+                event.logprobs, event.detail, carried = extra
+                if carried:
+                    draft.columns.carried[row] = carried
+    return events, ended
+
+
+def _end(draft: Draft, ended: dict[int, Event]) -> None:
     for row, event in ended.items():
         draft.vacate(row)
         event.more = event.request_id in draft.groups
-    return draft.freeze(), events + errors
+
+
+def _fail_any(draft: Draft, plan: Plan, rows: Rows, sampled: Tokens) -> list[Event]:
+    failed = rows[sampled < 0].tolist()
+    return [event for row in failed if draft.columns.since[row] <= plan.number and (event := _fail(draft, row))]
 
 
 def _fail(draft: Draft, row: int) -> Event | None:

@@ -60,6 +60,10 @@ class Tokenizer:
         decoder = Decoder(self.vocabulary, (), skip_special_tokens=skip_special_tokens)
         return "".join(map(decoder.push, tokens)) + decoder.flush()
 
+    def definition(self) -> str:
+        """As in tokenizer.json, with every added token."""
+        return self._backend.to_str()
+
     def token_text(self, token: int) -> str:
         """A token as it reads inside a text, with its leading space. Special tokens are shown."""
         if (text := self._token_texts.get(token)) is None:  # a scored prompt asks for thousands in a step

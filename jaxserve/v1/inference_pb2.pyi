@@ -41,7 +41,7 @@ class ChatMessage(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
-    __slots__ = ("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "logprobs", "truncate_prompt_tokens", "truncation_side", "prompt_logprobs", "logprobs_mode", "prompt_logits", "output_logits", "n", "best_of", "use_beam_search", "length_penalty", "early_stopping", "beam_search_diversity_rate", "allowed_token_ids", "bad_words", "bad_words_ids", "no_repeat_ngram_size", "penalty_mode", "watermark", "watermark_gamma", "watermark_delta", "watermark_key", "dry_multiplier", "dry_base", "dry_allowed_length", "dry_sequence_breakers", "dry_sequence_breaker_ids", "dry_range", "dry_max_ngram", "dry_max_occurrences", "dry_early_exit_match_len", "logits_processors", "dynatemp_min", "dynatemp_max", "dynatemp_exponent", "temperature_last", "nsigma", "top_p_decay", "top_p_min", "top_p_reset_id", "top_a", "min_p_last", "tfs", "eta_cutoff", "epsilon_cutoff", "typical_p", "smoothing_factor", "smoothing_curve", "xtc_threshold", "xtc_probability", "skew", "mirostat_mode", "mirostat_tau", "mirostat_eta")
+    __slots__ = ("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "logprobs", "truncate_prompt_tokens", "truncation_side", "prompt_logprobs", "logprobs_mode", "prompt_logits", "output_logits", "n", "best_of", "use_beam_search", "length_penalty", "early_stopping", "beam_search_diversity_rate", "allowed_token_ids", "bad_words", "bad_words_ids", "no_repeat_ngram_size", "penalty_mode", "watermark", "watermark_gamma", "watermark_delta", "watermark_key", "dry_multiplier", "dry_base", "dry_allowed_length", "dry_sequence_breakers", "dry_sequence_breaker_ids", "dry_range", "dry_max_ngram", "dry_max_occurrences", "dry_early_exit_match_len", "logits_processors", "dynatemp_min", "dynatemp_max", "dynatemp_exponent", "temperature_last", "nsigma", "top_p_decay", "top_p_min", "top_p_reset_id", "top_a", "min_p_last", "tfs", "eta_cutoff", "epsilon_cutoff", "typical_p", "smoothing_factor", "smoothing_curve", "xtc_threshold", "xtc_probability", "skew", "mirostat_mode", "mirostat_tau", "mirostat_eta", "json_schema", "json_object", "regex", "choice", "grammar", "draft_token_ids", "draft_logits")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +126,13 @@ class SamplingParams(_message.Message):
     MIROSTAT_MODE_FIELD_NUMBER: _ClassVar[int]
     MIROSTAT_TAU_FIELD_NUMBER: _ClassVar[int]
     MIROSTAT_ETA_FIELD_NUMBER: _ClassVar[int]
+    JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    JSON_OBJECT_FIELD_NUMBER: _ClassVar[int]
+    REGEX_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_LOGITS_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     min_tokens: int
     temperature: float
@@ -196,7 +203,14 @@ class SamplingParams(_message.Message):
     mirostat_mode: int
     mirostat_tau: float
     mirostat_eta: float
-    def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., include_stop_str_in_output: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., logprobs: _Optional[int] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., logprobs_mode: _Optional[str] = ..., prompt_logits: _Optional[bool] = ..., output_logits: _Optional[bool] = ..., n: _Optional[int] = ..., best_of: _Optional[int] = ..., use_beam_search: _Optional[bool] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ..., beam_search_diversity_rate: _Optional[float] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., bad_words: _Optional[_Iterable[str]] = ..., bad_words_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., no_repeat_ngram_size: _Optional[int] = ..., penalty_mode: _Optional[str] = ..., watermark: _Optional[bool] = ..., watermark_gamma: _Optional[float] = ..., watermark_delta: _Optional[float] = ..., watermark_key: _Optional[int] = ..., dry_multiplier: _Optional[float] = ..., dry_base: _Optional[float] = ..., dry_allowed_length: _Optional[int] = ..., dry_sequence_breakers: _Optional[_Iterable[str]] = ..., dry_sequence_breaker_ids: _Optional[_Iterable[int]] = ..., dry_range: _Optional[int] = ..., dry_max_ngram: _Optional[int] = ..., dry_max_occurrences: _Optional[int] = ..., dry_early_exit_match_len: _Optional[int] = ..., logits_processors: _Optional[_Mapping[str, float]] = ..., dynatemp_min: _Optional[float] = ..., dynatemp_max: _Optional[float] = ..., dynatemp_exponent: _Optional[float] = ..., temperature_last: _Optional[bool] = ..., nsigma: _Optional[float] = ..., top_p_decay: _Optional[float] = ..., top_p_min: _Optional[float] = ..., top_p_reset_id: _Optional[int] = ..., top_a: _Optional[float] = ..., min_p_last: _Optional[bool] = ..., tfs: _Optional[float] = ..., eta_cutoff: _Optional[float] = ..., epsilon_cutoff: _Optional[float] = ..., typical_p: _Optional[float] = ..., smoothing_factor: _Optional[float] = ..., smoothing_curve: _Optional[float] = ..., xtc_threshold: _Optional[float] = ..., xtc_probability: _Optional[float] = ..., skew: _Optional[float] = ..., mirostat_mode: _Optional[int] = ..., mirostat_tau: _Optional[float] = ..., mirostat_eta: _Optional[float] = ...) -> None: ...
+    json_schema: str
+    json_object: bool
+    regex: str
+    choice: _containers.RepeatedScalarFieldContainer[str]
+    grammar: str
+    draft_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    draft_logits: bytes
+    def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., include_stop_str_in_output: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., logprobs: _Optional[int] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., logprobs_mode: _Optional[str] = ..., prompt_logits: _Optional[bool] = ..., output_logits: _Optional[bool] = ..., n: _Optional[int] = ..., best_of: _Optional[int] = ..., use_beam_search: _Optional[bool] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ..., beam_search_diversity_rate: _Optional[float] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., bad_words: _Optional[_Iterable[str]] = ..., bad_words_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., no_repeat_ngram_size: _Optional[int] = ..., penalty_mode: _Optional[str] = ..., watermark: _Optional[bool] = ..., watermark_gamma: _Optional[float] = ..., watermark_delta: _Optional[float] = ..., watermark_key: _Optional[int] = ..., dry_multiplier: _Optional[float] = ..., dry_base: _Optional[float] = ..., dry_allowed_length: _Optional[int] = ..., dry_sequence_breakers: _Optional[_Iterable[str]] = ..., dry_sequence_breaker_ids: _Optional[_Iterable[int]] = ..., dry_range: _Optional[int] = ..., dry_max_ngram: _Optional[int] = ..., dry_max_occurrences: _Optional[int] = ..., dry_early_exit_match_len: _Optional[int] = ..., logits_processors: _Optional[_Mapping[str, float]] = ..., dynatemp_min: _Optional[float] = ..., dynatemp_max: _Optional[float] = ..., dynatemp_exponent: _Optional[float] = ..., temperature_last: _Optional[bool] = ..., nsigma: _Optional[float] = ..., top_p_decay: _Optional[float] = ..., top_p_min: _Optional[float] = ..., top_p_reset_id: _Optional[int] = ..., top_a: _Optional[float] = ..., min_p_last: _Optional[bool] = ..., tfs: _Optional[float] = ..., eta_cutoff: _Optional[float] = ..., epsilon_cutoff: _Optional[float] = ..., typical_p: _Optional[float] = ..., smoothing_factor: _Optional[float] = ..., smoothing_curve: _Optional[float] = ..., xtc_threshold: _Optional[float] = ..., xtc_probability: _Optional[float] = ..., skew: _Optional[float] = ..., mirostat_mode: _Optional[int] = ..., mirostat_tau: _Optional[float] = ..., mirostat_eta: _Optional[float] = ..., json_schema: _Optional[str] = ..., json_object: _Optional[bool] = ..., regex: _Optional[str] = ..., choice: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ..., draft_token_ids: _Optional[_Iterable[int]] = ..., draft_logits: _Optional[bytes] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("token_ids",)
@@ -219,7 +233,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[CompletionOutput, _Mapping]]] = ..., num_prompt_tokens: _Optional[int] = ..., num_cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ..., prompt_logits: _Optional[bytes] = ...) -> None: ...
 
 class CompletionOutput(_message.Message):
-    __slots__ = ("index", "text", "token_ids", "logprobs", "cumulative_logprob", "finish_reason", "stop_string", "stop_token_id", "logits")
+    __slots__ = ("index", "text", "token_ids", "logprobs", "cumulative_logprob", "finish_reason", "stop_string", "stop_token_id", "logits", "num_draft_tokens", "num_accepted_tokens")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +243,8 @@ class CompletionOutput(_message.Message):
     STOP_STRING_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     index: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -238,7 +254,9 @@ class CompletionOutput(_message.Message):
     stop_string: str
     stop_token_id: int
     logits: bytes
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ..., cumulative_logprob: _Optional[float] = ..., finish_reason: _Optional[str] = ..., stop_string: _Optional[str] = ..., stop_token_id: _Optional[int] = ..., logits: _Optional[bytes] = ...) -> None: ...
+    num_draft_tokens: int
+    num_accepted_tokens: int
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ..., cumulative_logprob: _Optional[float] = ..., finish_reason: _Optional[str] = ..., stop_string: _Optional[str] = ..., stop_token_id: _Optional[int] = ..., logits: _Optional[bytes] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_tokens: _Optional[int] = ...) -> None: ...
 
 class PositionLogprobs(_message.Message):
     __slots__ = ("by_token_id",)
@@ -300,7 +318,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("version", "model", "dtype", "device", "attention", "vocab_size", "eos_token_ids", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens", "max_queued_requests", "max_buffered_tokens", "max_request_bytes", "stats", "quantization", "logits_processors")
+    __slots__ = ("version", "model", "dtype", "device", "attention", "vocab_size", "eos_token_ids", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens", "max_queued_requests", "max_buffered_tokens", "max_request_bytes", "stats", "quantization", "logits_processors", "speculative_method", "max_draft_tokens")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -319,6 +337,8 @@ class InfoResponse(_message.Message):
     STATS_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     LOGITS_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
+    SPECULATIVE_METHOD_FIELD_NUMBER: _ClassVar[int]
+    MAX_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     version: str
     model: str
     dtype: str
@@ -337,20 +357,28 @@ class InfoResponse(_message.Message):
     stats: EngineStats
     quantization: str
     logits_processors: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[str] = ..., model: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_buffered_tokens: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., quantization: _Optional[str] = ..., logits_processors: _Optional[_Iterable[str]] = ...) -> None: ...
+    speculative_method: str
+    max_draft_tokens: int
+    def __init__(self, version: _Optional[str] = ..., model: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_buffered_tokens: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., quantization: _Optional[str] = ..., logits_processors: _Optional[_Iterable[str]] = ..., speculative_method: _Optional[str] = ..., max_draft_tokens: _Optional[int] = ...) -> None: ...
 
 class EngineStats(_message.Message):
-    __slots__ = ("running_requests", "waiting_requests", "free_pages", "total_pages", "preemptions", "compiles_since_ready")
+    __slots__ = ("running_requests", "waiting_requests", "free_pages", "total_pages", "preemptions", "compiles_since_ready", "draft_steps", "draft_tokens", "accepted_tokens")
     RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     WAITING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_PAGES_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     COMPILES_SINCE_READY_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     running_requests: int
     waiting_requests: int
     free_pages: int
     total_pages: int
     preemptions: int
     compiles_since_ready: int
-    def __init__(self, running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., free_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., preemptions: _Optional[int] = ..., compiles_since_ready: _Optional[int] = ...) -> None: ...
+    draft_steps: int
+    draft_tokens: int
+    accepted_tokens: int
+    def __init__(self, running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., free_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., preemptions: _Optional[int] = ..., compiles_since_ready: _Optional[int] = ..., draft_steps: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...

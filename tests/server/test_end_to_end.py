@@ -51,8 +51,37 @@ def check_decoding(stub, folder):
         stub.Generate(ask(n=5))
 
 
+def check_grammars_and_drafts(stub):
+    prompt, greedy = (REFERENCE["cases"][0][key] for key in ("prompt_token_ids", "token_ids"))
+    schema = {
+        "properties": {"a": {"enum": [1, "b"]}},
+        "required": ["a"],
+        "type": "object",
+        "additionalProperties": False,
+    }
+    parts = stub.GenerateStream(ask(prompt, json_schema=json.dumps(schema), max_tokens=200, seed=0))
+    assert json.loads("".join(part.outputs[0].text for part in parts)) in ({"a": 1}, {"a": "b"})
+    with fails("INVALID_ARGUMENT", "regex cannot be used: .*unclosed group"):
+        stub.Generate(ask(prompt, regex="(a"))
+    with fails("INTERNAL", "grammar cannot be used: .*nonesuch"):
+        stub.Generate(ask(prompt, grammar="start: <|nonesuch|>"))
+
+    before = stub.Info(pb.InfoRequest())
+    (output,) = stub.Generate(ask(prompt, choice=["%" * 30], max_tokens=40)).outputs
+    assert output.text == "%" * 30 and 10 < output.num_accepted_tokens <= output.num_draft_tokens
+    stats = stub.Info(pb.InfoRequest()).stats
+    assert stats.accepted_tokens - before.stats.accepted_tokens == output.num_accepted_tokens
+    assert stats.draft_tokens - before.stats.draft_tokens == output.num_draft_tokens
+    assert stats.draft_steps > before.stats.draft_steps and before.speculative_method == "ngram"
+
+    drafts = {"draft_token_ids": greedy[:2], "draft_logits": bytes(2 * 4 * 512)}
+    (output,) = stub.Generate(ask(prompt[-1:], temperature=0, max_tokens=3, **drafts)).outputs
+    assert output.num_draft_tokens == 2
+
+
 def test_a_server_equals_transformers_and_compiles_nothing_once_ready(tmp_path):
     flags = *SMALL_ENGINE, "--api-server-count=2", "--logits-processors=tests.engine.conftest:flatten"
+    flags += ('--speculative-config={"method": "ngram", "num_speculative_tokens": 2}',)
     with Server(write_tiny_llama(tmp_path), *flags, fake=False) as server:
         greedy = {"max_tokens": 32, "temperature": 0, "logprobs": 0}
         requests = [ask(case["prompt"], **greedy) for case in REFERENCE["cases"]]
@@ -75,6 +104,7 @@ def test_a_server_equals_transformers_and_compiles_nothing_once_ready(tmp_path):
         sampled = ask(seed=2**64 - 1, top_k=50, top_p=0.9, presence_penalty=1, logit_bias={9: 2}, min_tokens=16)
         assert server.stub.Generate(sampled) == server.stub.Generate(sampled)
         check_decoding(server.stub, tmp_path)
+        check_grammars_and_drafts(server.stub)
         abandoned = server.stub.GenerateStream(ask(max_tokens=500, ignore_eos=True))
         next(abandoned)
         abandoned.cancel()

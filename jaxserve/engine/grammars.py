@@ -1,0 +1,62 @@
+"""Holds guided requests back while threads compile their grammars for the model's vocabulary."""
+
+import functools
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import fields
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from jaxserve.config import EngineInfo
+from jaxserve.engine.intake import require
+from jaxserve.params import guide_field
+from jaxserve.request import Event, Request
+from jaxserve.runner.guides import GuidedRequest
+from jaxserve.text.grammar import CACHED_GRAMMARS, one_line
+from jaxserve.text.tokenizer import Tokenizer
+
+_THREADS = 2
+_IDLE_SECONDS = 0.005  # that a step with nothing else to do waits for a grammar
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer | None, info: EngineInfo) -> None:
+        self.held: dict[str, tuple[Request, Future[tuple[LLMatcher, int]]]] = {}
+        threads = ThreadPoolExecutor(_THREADS, "jaxserve-grammar")
+        # Takes a second, and holds the GIL meanwhile. So a server does it before it is ready.
+        vocabulary = self.vocabulary = functools.cache(lambda: threads.submit(_vocabulary, tokenizer, info))
+        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(lambda text: threads.submit(_compile, vocabulary(), text))
+
+    def hold(self, requests: Iterable[Request]) -> None:
+        self.held |= {request.request_id: (request, self._compiled(request.grammar)) for request in requests}
+
+    def release(self, *, idle: bool) -> tuple[list[Request], list[Event]]:
+        """The requests that can now run, and the last events of those that never will."""
+        if idle:
+            wait({compiling for _, compiling in self.held.values()}, _IDLE_SECONDS, FIRST_COMPLETED)
+        ready: list[Request] = []
+        failed = []
+        for name in [name for name, (_, compiling) in self.held.items() if compiling.done()]:
+            request, compiling = self.held.pop(name)
+            if error := compiling.exception():
+                reason = f"{guide_field(request.params)} cannot be used: {one_line(str(error))}"
+                failed.append(Event(name, None, "error", error=reason))
+            else:
+                matcher, words = compiling.result()
+                values = {field.name: getattr(request, field.name) for field in fields(Request)}
+                ready.append(GuidedRequest(**values, matcher=matcher, mask_words=words))
+        return ready, failed
+
+
+def _vocabulary(tokenizer: Tokenizer | None, info: EngineInfo) -> LLTokenizer:
+    tokenizer = require(tokenizer, "a grammar")
+    size = max(info.vocab_size, int(tokenizer.known_ids[-1]) + 1)
+    return LLTokenizer(tokenizer.definition(), n_vocab=size, eos_token=list(info.eos_token_ids))
+
+
+def _compile(vocabulary: Future[LLTokenizer], grammar: str) -> tuple[LLMatcher, int]:
+    matcher = LLMatcher(vocabulary.result(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # the first mask is often the dearest, and copies keep its work
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    return matcher, -(-vocabulary.result().vocab_size // 32)
