@@ -61,7 +61,8 @@ class Chain(Work):
     def finish(self, *results: Any) -> tuple[Any, ...]:
         target, zeros = self.target, Buffer(COUNTERS, jnp.int32)
 
-        def body(refs: tuple, *rings: stream.Ring) -> None:
+        def body(refs: tuple, *scratch: Ref) -> None:
+            rings = stream.rings(*scratch)
             stages = [make(rings=rings, **its) for make, its in zip(self._functions, refs[0], strict=True)]
             if target.interpret:
                 _stand_in(target, stages, self.tokens)
@@ -73,7 +74,7 @@ class Chain(Work):
             "layer",
             1 if target.interpret else target.sms,
             (self._operands, jax.new_ref(self._counters), zeros),
-            scratch_types=stream.rings(target, self._matrix, self.tokens, self.dtype),
+            scratch_types=stream.scratch(target, self._matrix, self.tokens, self.dtype),
             num_threads=1 if target.interpret else WORKERS + 2,
             thread_name="warpgroup",
         )

@@ -3,26 +3,31 @@
 It is bound by memory, so two blocks share an SM and neither has a loader. On Ampere it also serves long chunks.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxserve.kernels import matmul
-from jaxserve.kernels.layouts import MATRIX, MATRIX_ROW, Ref, full
+from jaxserve.kernels.dealt import Dealt
+from jaxserve.kernels.layouts import MATRIX, MATRIX_ROW, PIECE, ROW_INDEX, Ref, full
 from jaxserve.kernels.plan import Item
 from jaxserve.kernels.tile import K, Softmax, Tile, V
 from jaxserve.kernels.tiling import Target, Tiling, tiles
 
 
-def scratch(tiling: Tiling, dim: int, dtype: Any, cache_dtype: Any) -> list[Any]:
-    """Queries, the ring of keys and values, and the widened step of an FP8 cache."""
+def scratch(tiling: Tiling, dim: int, dtype: Any, cache_dtype: Any, *, deals: bool = False) -> list[Any]:
+    """Queries, the ring of keys and values, the widened step of an FP8 cache, and room to join a dealt item."""
     widened = None if cache_dtype == dtype else tiles(2, tiling.keys, dim, dtype=dtype)
     ring = tiles(tiling.stages, 2, tiling.keys, dim, dtype=cache_dtype)
-    return [tiles(tiling.rows, dim, dtype=dtype), ring, widened]
+    logs = plgpu.SMEM((tiling.rows,), jnp.float32) if deals else None
+    return [tiles(tiling.rows, dim, dtype=dtype), ring, widened, logs]
 
 
 def body(
@@ -37,8 +42,8 @@ def body(
 
     An item with only some of its keys goes to `partials`: its rows, and the log2 of each one's sum of weights.
     """
-    (queries, ring, widened), ops, refs = smem, target.ops, tile.refs
-    stages = ring.shape[0]
+    (queries, ring, widened, logs), ops, fp8_ops, refs = smem, target.ops, target.fp8_ops, tile.refs
+    stages, dealt = ring.shape[0], Dealt(**vars(tile))
 
     def attend(item: Item, head: Array) -> None:
         steps = tile.steps(item)
@@ -65,9 +70,9 @@ def body(
             if widened is not None:
                 if which == K:
                     ops.wait_copies(stages - 2)
-                ops.widen(ring.at[lax.rem(step, stages), which], widened.at[which], hopper=target.hopper)
+                fp8_ops.widen(ring.at[lax.rem(step, stages), which], widened.at[which], hopper=target.hopper)
 
-        def fold(step: Array, state: tuple[Array, Softmax, Array]) -> tuple[Array, Softmax, Array]:
+        def fold(factors: tuple, step: Array, state: tuple[Array, Softmax, Array]) -> tuple[Array, Softmax, Array]:
             acc, softmax, pages = state
             if widened is None:
                 ops.wait_copies(stages - 2)
@@ -82,22 +87,51 @@ def body(
             acc, weights = decay.apply(acc), weights.astype(out.dtype)
             return matmul.accumulate(target, acc, weights, kv.at[V], lambda: widen(step + 1, K)), softmax, following
 
+        def fold_dealt(
+            factors: tuple, step: Array, state: tuple[Array, Softmax, Array]
+        ) -> tuple[Array, Softmax, Array]:
+            (acc, softmax, pages), kv = state, ring.at[lax.rem(step, stages)]
+            following = locate(step + stages)
+            fetch(step + (stages - 1), pages)
+            ops.wait_copies(stages - 1)
+            scores = fp8_ops.dealt_scores(queries, kv.at[K])
+            weights, decay, softmax = dealt.weigh(scores, softmax, item, step, factors)
+            return fp8_ops.dealt_accumulate(decay.apply(acc), weights.astype(out.dtype), kv.at[V]), softmax, following
+
+        def run(fold: Callable) -> tuple[Array, Softmax]:
+            return lax.fori_loop(0, steps, fold, (full(queries.shape, 0, MATRIX), tile.empty(), ahead[-1]))[:2]
+
+        def store(rows: Array, log: Callable[[], Array], layout: Any) -> None:
+            own = dataclasses.replace(tile, rows=len(rows))
+            pl.when(item.to < 0)(lambda: ops.store_rows(out, own.query_rows(item.token, item, head), 0, rows))
+            if partials is not None:
+
+                @pl.when(item.to >= 0)
+                def _() -> None:
+                    ops.store_rows(partials[0], own.query_rows(item.to, item, head), 0, rows)
+                    ops.store_entries(partials[1], own.query_rows(item.to, item, head, layout), log(), layout)
+
+        def by_tile() -> None:
+            widen(0, K)
+            acc, softmax = run(functools.partial(fold, tile.factors(head)))
+            store(tile.normalised(acc, softmax, queries), lambda: softmax.log, MATRIX_ROW)
+
+        def by_warps() -> None:
+            ops.wait_copies(stages - 1)
+            ops.sync_warpgroup()
+            rows, log = dealt.joined(fp8_ops, *run(functools.partial(fold_dealt, dealt.factors(head))), queries, logs)
+            store(rows, lambda: log, ROW_INDEX)
+
         ahead = [locate(step) for step in range(stages)]
         ops.copy_rows(refs.q, tile.query_rows(item.token, item, head), queries)
+        if logs is not None:
+            ops.commit_copies()
         for step in range(stages - 1):
             fetch(step, ahead[step])
-        factors = tile.factors(head)
-        widen(0, K)
-        acc, softmax, _ = lax.fori_loop(0, steps, fold, (full(queries.shape, 0, MATRIX), tile.empty(), ahead[-1]))
-        rows = tile.normalised(acc, softmax, queries)
-        pl.when(item.to < 0)(lambda: ops.store_rows(out, tile.query_rows(item.token, item, head), 0, rows))
-        if partials is not None:
-
-            @pl.when(item.to >= 0)
-            def _() -> None:
-                ops.store_rows(partials[0], tile.query_rows(item.to, item, head), 0, rows)
-                logs = softmax.top + jnp.log2(softmax.total)
-                ops.store_entries(partials[1], tile.query_rows(item.to, item, head, MATRIX_ROW), logs, MATRIX_ROW)
+        if logs is None:
+            by_tile()
+        else:
+            lax.cond(item.tokens * tile.group <= PIECE, by_warps, by_tile)
 
     def turn(state: tuple[Array, Item, Array]) -> tuple[Array, Item, Array]:
         cursor = advance(*state)

@@ -1,4 +1,4 @@
-"""`ptx` and `stream_ptx` in plain Pallas, for the interpreter, which cannot run inline code. Copies finish at once."""
+"""The modules of PTX in plain Pallas, for the interpreter, which cannot run inline code. Copies finish at once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,6 +63,22 @@ def copy_rows(ref: Ref, index: Int[Array, " n"], tile: Ref, *, once: bool = Fals
 
 def widen(raw: Ref, tile: Ref, *, hopper: bool) -> None:
     tile[...] = raw[...][:, : tile.shape[1]].astype(tile.dtype)
+
+
+def _dealt(raw: Ref, columns: int) -> Float[Array, "warps 16 columns"]:
+    return raw[...][:, :columns].astype(jnp.float32).reshape(4, 4, 4, -1).swapaxes(0, 1).reshape(4, 16, -1)
+
+
+def dealt_scores(q: Ref, raw: Ref) -> Float[Array, "64 16"]:
+    return (q[...][:16].astype(jnp.float32) @ _dealt(raw, q.shape[1]).mT).reshape(64, 16)
+
+
+def dealt_accumulate(acc: Float[Array, "64 dim"], weights: Float[Array, "64 16"], raw: Ref) -> Float[Array, "64 dim"]:
+    return acc + (weights.astype(jnp.float32).reshape(4, 16, 16) @ _dealt(raw, acc.shape[1])).reshape(acc.shape)
+
+
+def store_dealt(acc: Float[Array, "64 dim"], tile: Ref) -> None:
+    tile[...] = acc.astype(tile.dtype)
 
 
 def narrow(x: Float[Array, "m n"], dtype: Any) -> Float[Array, "m n"]:

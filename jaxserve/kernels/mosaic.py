@@ -66,6 +66,7 @@ def _tile(problem: Problem, target: Target, refs: Operands, rows: int, keys: int
 
 def _decode(problem: Problem, target: Target, tiling: Tiling, items: Array) -> tuple[Array, Array, Array]:
     (_, heads, dim), kv_heads, rows = problem.q.shape, problem.k_cache.shape[2], plan.part_rows(problem, tiling)
+    types = problem.q.dtype, problem.k_cache.dtype
 
     def body(refs: Operands, out: Ref, partial: Ref, lse: Ref, smem: list[Ref]) -> None:
         tile = _tile(problem, target, refs, tiling.rows, tiling.keys)
@@ -80,7 +81,9 @@ def _decode(problem: Problem, target: Target, tiling: Tiling, items: Array) -> t
             jax.ShapeDtypeStruct((rows, heads, dim), problem.q.dtype),
             jax.ShapeDtypeStruct((rows, heads), jnp.float32),
         ),
-        scratch_types=[decode.scratch(tiling, dim, problem.q.dtype, problem.k_cache.dtype)],
+        scratch_types=[
+            decode.scratch(tiling, dim, *types, deals=target.hopper and types[0] != types[1] and dim <= 128)
+        ],
     )(_operands(problem, items))
 
 

@@ -104,7 +104,7 @@ def body(target: Target, tile: Tile, tiling: Tiling, out: Ref, smem: Scratch, th
     def _() -> None:
         if workers == 2:
             plgpu.set_max_registers(56, action="decrease")
-        ring.drain(_load_all(tile, tiling, ring))
+        ring.drain(_load_all(target, tile, tiling, ring))
 
     @pl.when(warpgroup < workers)
     def _() -> None:
@@ -113,19 +113,19 @@ def body(target: Target, tile: Tile, tiling: Tiling, out: Ref, smem: Scratch, th
         work(warpgroup, jnp.int32(0))
 
 
-def _load_all(tile: Tile, tiling: Tiling, ring: _Ring) -> Array:
+def _load_all(target: Target, tile: Tile, tiling: Tiling, ring: _Ring) -> Array:
     def turn(state: tuple[Array, Array, Item, Array]) -> tuple[Array, Array, Item, Array]:
         done, cursor, item, head = state
         cursor, steps = snake(cursor, tiling.blocks), tile.steps(item)
         following = tile.read(cursor)
-        pl.loop(0, steps)(lambda step: _load(tile, ring, item, head, step, done + step))
+        pl.loop(0, steps)(lambda step: _load(target, tile, ring, item, head, step, done + step))
         return done + steps, cursor, *following
 
     cursor = lax.axis_index("block")
     return lax.while_loop(lambda state: state[2].tokens > 0, turn, (jnp.int32(0), cursor, *tile.read(cursor)))[0]
 
 
-def _load(tile: Tile, ring: _Ring, item: Item, head: Array, step: Array, count: Array) -> None:
+def _load(target: Target, tile: Tile, ring: _Ring, item: Item, head: Array, step: Array, count: Array) -> None:
     ops, raw, caches = tile.ops, ring.smem.raw, (tile.refs.k_cache, tile.refs.v_cache)
     rows = tile.key_rows(item, head, step, item.length, tile.pages(item, step, item.length))
 
@@ -141,7 +141,7 @@ def _load(tile: Tile, ring: _Ring, item: Item, head: Array, step: Array, count: 
         for which in (K, V):
             ops.wait_copies(V - which)
             if raw is not None:
-                ops.widen(raw.at[which], ring.claim(count, which), hopper=True)
+                target.fp8_ops.widen(raw.at[which], ring.claim(count, which), hopper=True)
             ops.publish_tiles()
             ops.sync_warpgroup()
             ops.arrive(ring.filled(count, which)[0])
@@ -167,7 +167,7 @@ def _compute(target: Target, tile: Tile, tiling: Tiling, ring: _Ring, out: Ref, 
 
         def keys(step: Array) -> Ref:
             if target.interpret:
-                _load(tile, ring, item, head, step, done + step)
+                _load(target, tile, ring, item, head, step, done + step)
             ops.wait(*ring.filled(done + step, K))
             return ring.tile(done + step, K)
 

@@ -11,7 +11,6 @@ from typing import Any
 import jax.experimental.mosaic.gpu as mgpu
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
-import numpy as np
 from jaxlib.mlir import ir
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
@@ -35,7 +34,7 @@ from jaxserve.kernels.inline import (
 from jaxserve.kernels.layouts import MATRIX, PIECE, ROW_INDEX, ROWS, Ref
 
 
-def _tile_address(tile: ir.Value, columns: int) -> Word:
+def tile_address(tile: ir.Value, columns: int) -> Word:
     """This thread's first 16 bytes of a swizzled tile. The next are 1,024 further for each 64 columns.
 
     The swizzle comes last so that ptxas cannot move the tile's base into a uniform register: version 13.0 then
@@ -45,18 +44,18 @@ def _tile_address(tile: ir.Value, columns: int) -> Word:
     return (shared_address(tile) + row // 8 * (16 * columns) + row % 8 * 128 + chunk * 16) ^ row % 8 * 16
 
 
-def _raw_address(raw: ir.Value, pitch: int, size: int, first: int) -> Word:
+def raw_address(raw: ir.Value, pitch: int, size: int, first: int) -> Word:
     """This thread's `size` bytes from byte `first` on. Odd rows swap each 128 bytes' halves, against bank conflicts."""
     row = thread() // 8
     return (shared_address(raw) + row * pitch + thread() % 8 * size + first) ^ row % 2 * 64
 
 
-_HALVES = {"bfloat16": "bf16", "float16": "f16"}
+HALVES = {"bfloat16": "bf16", "float16": "f16"}
 
 
 def load_entries(ref: Ref, index: Int[Array, " *n"], layout: Any) -> Shaped[Array, " *n"]:
     """Reads entries of the flattened array. They have 32 bits, or are 16-bit floats, which come as float32."""
-    half, size = _HALVES.get(ref.dtype.name), ref.dtype.itemsize
+    half, size = HALVES.get(ref.dtype.name), ref.dtype.itemsize
     result = plgpu.ShapeDtypeStruct(index.shape, jnp.dtype("float32") if half else ref.dtype, layout)
     load = f".reg .b16 h; @p ld.global.b16 h, [$2]; @p cvt.f32.{half} $0, h;" if half else "@p ld.global.b32 $0, [$2];"
     ptx = f"setp.lt.u32 p, $1, {math.prod(ref.shape)}; mov.b32 $0, 0; {load}"
@@ -73,7 +72,7 @@ def load_entries(ref: Ref, index: Int[Array, " *n"], layout: Any) -> Shaped[Arra
 
 def store_entries(ref: Ref, index: Int[Array, " *n"], values: Shaped[Array, " *n"], layout: Any) -> None:
     """The inverse of `load_entries`."""
-    half, size = _HALVES.get(ref.dtype.name), ref.dtype.itemsize
+    half, size = HALVES.get(ref.dtype.name), ref.dtype.itemsize
     store = f".reg .b16 h; cvt.rn.{half}.f32 h, $2; @p st.global.b16 [$1], h;" if half else "@p st.global.b32 [$1], $2;"
     ptx = f"setp.lt.u32 p, $0, {math.prod(ref.shape)}; {store}"
 
@@ -139,7 +138,7 @@ def copy_rows(ref: Ref, index: Int[Array, " n"], tile: Ref, *, once: bool = Fals
         for piece, row in enumerate(each(index)):
             for first in range(0, pitch, 8 * size):
                 byte = thread() % 8 * size + first
-                to = _raw_address(tile, pitch, size, first) if raw else _tile_address(tile, pitch // 2) + first * 8
+                to = raw_address(tile, pitch, size, first) if raw else tile_address(tile, pitch // 2) + first * 8
                 edge = f"setp.lt.and.u32 p, $3, {row_bytes}, p;" if first + 8 * size > row_bytes else ""
                 operands = to + piece * PIECE * pitch, global_address(ref, row, row_bytes, byte), row, byte
                 ptx = f".reg .b32 n; setp.lt.u32 p, $2, {rows}; {edge} selp.b32 n, {size}, 0, p; {copy}"
@@ -153,40 +152,6 @@ def commit_copies() -> None:
 def wait_copies(pending: int) -> None:
     """Waits for this warp's copies, but for the last `pending` commits."""
     emit(f"cp.async.wait_group {pending}; bar.warp.sync -1;")
-
-
-def widen(raw: Ref, tile: Ref, *, hopper: bool) -> None:
-    """Converts the rows that this warp copied into a raw FP8 tile, exactly.
-
-    Where no instruction does it, moving a value's bits to their places in the wider type leaves only the
-    exponent's bias to correct.
-    """
-    narrow, wide, (rows, columns), pitch = jnp.finfo(raw.dtype), jnp.finfo(tile.dtype), tile.shape, raw.shape[1]
-    shift, both = wide.nmant - narrow.nmant, 0x10001
-    factor = int(np.array(2.0 ** (narrow.minexp - wide.minexp), tile.dtype).view(np.uint16))
-    kind = "bf16x2" if tile.dtype == jnp.bfloat16 else "f16x2"
-    ptx = (
-        f".reg .b32 f, z; mov.b32 f, {factor * both}; mov.b32 z, {0x8000 * both}; prmt.b32 $0, $1, 0, PAIR; "
-        f"shl.b32 $0, $0, {shift}; and.b32 $0, $0, {(0x8000 | 0x7F << shift) * both}; fma.rn.{kind} $0, $0, f, z;"
-    )
-    convert = [
-        ptx.replace("PAIR", pair) for pair in ("0x9180", "0xb3a2")
-    ]  # each takes two bytes and extends their signs
-    if tile.dtype == jnp.float16 and raw.dtype == jnp.float8_e5m2:  # it is the high byte of a float16
-        convert = ["prmt.b32 $0, $1, 0, 0x1404;", "prmt.b32 $0, $1, 0, 0x3424;"]
-    elif tile.dtype == jnp.float16 and hopper:
-        convert = [f".reg .b16 a, b; mov.b32 {{a, b}}, $1; cvt.rn.f16x2.e4m3x2 $0, {half};" for half in "ab"]
-
-    @inline((raw, PLAIN), (tile, SWIZZLED))
-    def _(_ctx: Any, raw: Any, tile: Any) -> None:
-        places = [(row, column) for row in range(0, rows, PIECE) for column in range(0, columns, 64)]
-        for batch in (places[i : i + 8] for i in range(0, len(places), 8)):  # loads first, to overlap their latency
-            sources = [_raw_address(raw, pitch, 8, column) + row * pitch for row, column in batch]
-            loaded = [asm("ld.shared.v2.b32 {$0, $1}, [$2];", source.value, results=2) for source in sources]
-            for (row, column), words in zip(batch, loaded, strict=True):
-                pairs = [asm(half, word, results=1)[0] for word in words for half in convert]
-                to = _tile_address(tile, columns) + (row * columns * 2 + column * 16)
-                asm("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", to.value, *pairs)
 
 
 def as_left_operand(x: Shaped[Array, "m k"]) -> Shaped[Array, "m k"]:

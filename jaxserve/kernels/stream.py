@@ -6,6 +6,7 @@ A task is a tile of outputs by a share of the inputs. Each share's sums are stor
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ from jaxserve.kernels.tiling import KIB, Target
 
 WORKERS = 2  # warpgroups that compute, 64 outputs each
 TILE = 64 * WORKERS
-_OTHER_BYTES = 7 * KIB  # of shared memory: each set of barriers takes one, by its alignment
+_OTHER_BYTES = 3 * KIB  # of shared memory, each rounded up: the barriers, room for reductions, and Mosaic's own
 _MOST_SHARES = 8
 
 
@@ -52,8 +53,8 @@ class Ring(NamedTuple):
         return count - lap * self.tiles.shape[0], lap
 
 
-def rings(target: Target, matrix: Matrix, tokens: int, dtype: Any) -> tuple[Ring, Ring]:
-    """Scratch for the weights, which get all the room that is left, and for the inputs."""
+def scratch(target: Target, matrix: Matrix, tokens: int, dtype: Any) -> list[Any]:
+    """For `rings`. The weights get all the room that a few steps of inputs leave."""
     stored, x_type = matrix.values.dtype, matrix.input_type(dtype)
     x_lines = matrix.packing * x_type.itemsize // stored.itemsize  # for each line of weights
     lines = 2 if matrix.groups is None and tokens * x_lines * LINE <= 8 * KIB else 1
@@ -63,12 +64,21 @@ def rings(target: Target, matrix: Matrix, tokens: int, dtype: Any) -> tuple[Ring
     slots = (room - (2 if x_bytes > 16 * KIB else 3) * x_bytes) // slot_bytes
     x_slots = min((room - slots * slot_bytes) // x_bytes, 8)
 
-    def ring(count: int, rows: tuple[int, ...], dtype: Any, groups: Any) -> Ring:
-        tiles = plgpu.SMEM((count, *rows, LINE // dtype.itemsize), dtype, transforms=swizzled(dtype))
-        return Ring(tiles, groups, target.ops.barriers(count), target.ops.barriers(count))
+    def tiles(*shape: int, dtype: Any) -> Any:
+        return plgpu.SMEM((*shape, LINE // dtype.itemsize), dtype, transforms=swizzled(dtype))
 
-    table = plgpu.SMEM((slots, 1, groups, WORKERS, 64), jnp.uint32) if groups else None
-    return ring(slots, (lines, WORKERS, 64), stored, table), ring(x_slots, (lines * x_lines, tokens), x_type, None)
+    return [
+        tiles(slots, lines, WORKERS, 64, dtype=stored),
+        plgpu.SMEM((slots, 1, groups, WORKERS, 64), jnp.uint32) if groups else None,
+        tiles(x_slots, lines * x_lines, tokens, dtype=x_type),
+        None if target.interpret else target.ops.barriers(2 * (slots + x_slots)),
+    ]
+
+
+def rings(weights: Ref, groups: Ref, inputs: Ref, barriers: Ref) -> tuple[Ring, Ring]:
+    ends = itertools.accumulate([0, *[weights.shape[0]] * 2, *[inputs.shape[0]] * 2])
+    sets = [None if barriers is None else barriers.at[start:stop] for start, stop in itertools.pairwise(ends)]
+    return Ring(weights, groups, *sets[:2]), Ring(inputs, None, *sets[2:])
 
 
 def count_shares(matrix: Matrix, blocks: int) -> int:
@@ -179,8 +189,7 @@ class Product:
     def _copy_weights(self, tile: Array, first: Array, slot: Array, *, prefetch: bool = False) -> None:
         """A gated tile's rows are 8 of the gate and then the same 8 of the other half, over and over."""
         ring, matrix, halves, (outputs, width) = self.weights, self.matrix, 1 + self.gated, self.matrix.values.shape
-        mode = "prefetch" if prefetch else "once"
-        copy = functools.partial(self.target.stream_ops.copy_boxes, barrier=ring.filled.at[slot], mode=mode)
+        copy = functools.partial(self._copy, ring, slot, mode="prefetch" if prefetch else "once")
         rows, box = (outputs // halves // 8, halves, 8), (TILE // halves // 8, halves, 8)
         strides, at = (8, outputs // halves, 1), (tile * box[0], 0, 0)
         boxes = Boxes((*rows, width), (*(stride * width for stride in strides), 1), (*box, ring.tiles.shape[-1]))
@@ -192,9 +201,11 @@ class Product:
     def _copy_inputs(self, tile: Array, first: Array, slot: Array) -> None:
         ring, inputs, box = self.inputs, self.matrix.inputs, self.inputs.tiles.shape[2:]
         boxes = Boxes((box[0], inputs), (inputs, 1), box)
-        self.target.stream_ops.copy_boxes(
-            self.x, boxes, (0, first), ring.tiles.at[slot], ring.filled.at[slot], mode="shared"
-        )
+        self._copy(ring, slot, self.x, boxes, (0, first), ring.tiles.at[slot], mode="shared")
+
+    def _copy(self, ring: Ring, slot: Array, *what: Any, mode: str) -> None:
+        barrier = None if self.target.interpret else ring.filled.at[slot]
+        self.target.stream_ops.copy_boxes(*what, barrier, mode=mode)
 
     def compute(self, block: Array, count: Array, worker: Array) -> Array:
         ops, tokens, interpret = self.target.ops, self.inputs.tiles.shape[2], self.target.interpret

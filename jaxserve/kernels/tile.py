@@ -43,6 +43,11 @@ class Softmax(NamedTuple):
     def total(self) -> Float[Array, " rows"]:
         return jnp.maximum(self.sums.sum(axis=1), 1e-30)
 
+    @property
+    def log(self) -> Float[Array, " rows"]:
+        """Of the sum of the weights, to base 2."""
+        return self.top + jnp.log2(self.total)
+
 
 class Decay(NamedTuple):
     """What a step does to everything summed before it. Most steps do nothing."""
@@ -116,8 +121,15 @@ class Tile:
     def _keys(self, item: Item, step: ArrayLike) -> Int[Array, " keys"]:
         return arange(self.keys, ROW_INDEX) + (item.start + step * self.keys)
 
+    def _row(self, layout: Any) -> Int[Array, " rows"]:
+        return arange(self.rows, layout) + self.first_row
+
+    def _key_of(self, shape: tuple[int, ...]) -> Int[Array, "rows columns"]:
+        """Which of a step's keys each score is of."""
+        return plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=MATRIX)
+
     def _split(self, layout: Any) -> tuple[Array, Array]:
-        row = arange(self.rows, layout) + self.first_row
+        row = self._row(layout)
         token = divide(row, self.group)
         return token, row - token * self.group
 
@@ -141,27 +153,27 @@ class Tile:
         self, scores: Float[Array, "rows keys"], softmax: Softmax, item: Item, step: ArrayLike, factors: tuple
     ) -> tuple[Float[Array, "rows keys"], Decay, Softmax]:
         """Returns a step's weights, the decay of what was summed before it, and the new state."""
-        (scale, slopes), first = factors, item.start + step * self.keys
+        (scale, slopes), first, width = factors, item.start + step * self.keys, scores.shape[1]
 
         def columns() -> Array:
-            return plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
+            return self._key_of(scores.shape)
 
         def own_column() -> Array:
             return self._split(MATRIX_ROW)[0] + (item.position - first)
 
         def mask(scores: Array) -> Array:
-            seen = columns() <= per_row(jnp.minimum(own_column(), item.stop - 1 - first), self.keys)
+            seen = columns() <= per_row(jnp.minimum(own_column(), item.stop - 1 - first), width)
             if self.windowed:
-                seen &= columns() > per_row(own_column() - item.window, self.keys)
+                seen &= columns() > per_row(own_column() - item.window, width)
             if self.refs.hidden is not None:
-                back = per_row(own_column(), self.keys) - columns()
-                bits = lax.shift_right_logical(per_row(self._hidden(item), self.keys), back & (TREE_SPAN - 1))
+                back = per_row(own_column(), width) - columns()
+                bits = lax.shift_right_logical(per_row(self._hidden(item), width), back & (TREE_SPAN - 1))
                 seen &= (back >= TREE_SPAN) | (bits & 1 == 0)
             return jnp.where(seen, scores, -jnp.inf)
 
         if slopes is not None:
-            distance = (columns() - per_row(own_column(), self.keys)).astype(jnp.float32)
-            scores, scale = scores * scale + distance * per_row(slopes, self.keys), 1.0
+            distance = (columns() - per_row(own_column(), width)).astype(jnp.float32)
+            scores, scale = scores * scale + distance * per_row(slopes, width), 1.0
         edge = first + self.keys > jnp.minimum(item.position + 1, item.stop)
         if self.windowed:
             edge |= first < item.position + item.tokens - item.window
@@ -179,13 +191,16 @@ class Tile:
         top, factor, sums = lax.cond(
             needed, lift, lambda: (softmax.top, full((self.rows,), 1, MATRIX_ROW), softmax.sums)
         )
-        weights = jnp.exp2(scores * scale - per_row(top, self.keys))
+        weights = jnp.exp2(scores * scale - per_row(top, width))
         return weights, Decay(needed, factor), Softmax(top, sums + _by_thread(jnp.add, weights))
+
+    def divided(self, acc: Float[Array, "rows dim"], softmax: Softmax) -> Float[Array, "rows dim"]:
+        v_scale = 1.0 if self.refs.v_scale is None else self.refs.v_scale[0]
+        return acc * per_row(v_scale / softmax.total, acc.shape[1])
 
     def normalised(self, acc: Float[Array, "rows dim"], softmax: Softmax, via: Ref) -> Float[Array, "rows dim"]:
         """Passes the rows through shared memory, so that they can be stored with wide instructions."""
-        v_scale = 1.0 if self.refs.v_scale is None else self.refs.v_scale[0]
-        result = acc * per_row(v_scale / softmax.total, acc.shape[1])
+        result = self.divided(acc, softmax)
         self.ops.sync_warpgroup()
         via[...] = result.astype(via.dtype)
         self.ops.sync_warpgroup()

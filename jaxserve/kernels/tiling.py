@@ -8,7 +8,7 @@ import jax
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
-from jaxserve.kernels import emulated, ptx, stream_ptx
+from jaxserve.kernels import emulated, fp8_ptx, ptx, stream_ptx
 from jaxserve.kernels.layouts import TILED, padded
 
 KIB = 1024
@@ -24,6 +24,10 @@ class Target:
     @property
     def ops(self) -> Any:
         return emulated if self.interpret else ptx
+
+    @property
+    def fp8_ops(self) -> Any:
+        return emulated if self.interpret else fp8_ptx
 
     @property
     def stream_ops(self) -> Any:
@@ -84,8 +88,9 @@ def decode_tiling(target: Target, dim: int, fp8: bool, *, rows: int = 64) -> Til
     wide, raw = 2 * padded(dim), padded(dim, 128)
     for per_sm in (2, 1):
         for keys in (64,) if target.hopper else (64, 32, 16):
-            # About 32 KiB in flight for each block measured fastest.
-            most = min(1 + -(-16 * KIB // (keys * (raw if fp8 else wide))), 4)
+            # This many bytes of keys in flight for each block, and as many of values, measured fastest.
+            flight = 8 * KIB if fp8 and target.hopper else 16 * KIB
+            most = min(1 + -(-flight // (keys * (raw if fp8 else wide))), 4)
             for stages in range(most, 1, -1):
                 size = rows * wide + 2 * keys * (wide + stages * raw if fp8 else stages * wide)
                 if per_sm * (size + KIB) <= target.smem + KIB:  # the driver keeps 1 KiB for each block

@@ -19,7 +19,9 @@ from jaxserve.models.rope import Rotation
 if TYPE_CHECKING:
     from jaxserve.models.llama import Llama
 
-CHAINED_TOKENS = 128  # up to here, that is one launch
+CHAINED_TOKENS = 128  # the most that one launch takes
+# cuBLAS takes no integer weights. Up to this many launches cost less than widening them in memory.
+_MOST_PIECES = 4
 
 
 def serves(model: "Llama", implementation: str, tokens: int) -> bool:
@@ -30,15 +32,20 @@ def serves(model: "Llama", implementation: str, tokens: int) -> bool:
     linears = [linear for layer in model.layers for linear in (layer.qkv, layer.out, layer.gate_up, layer.down)]
     if len({isinstance(linear.weight.get_value(), Quantized) for linear in linears}) > 1:
         return False
-    return tokens <= CHAINED_TOKENS or model.quantization in (None, *FP8_KINDS)
+    return _has_floats(model) or tokens <= _MOST_PIECES * CHAINED_TOKENS
+
+
+def _has_floats(model: "Llama") -> bool:
+    return model.quantization in (None, *FP8_KINDS)
 
 
 def describe(model: "Llama", implementation: str) -> str:
     """For the log at the start."""
     if not serves(model, implementation, 1):
         return "layers in XLA"
-    longer = "cuBLAS and fused kernels" if serves(model, implementation, CHAINED_TOKENS + 1) else "XLA"
-    return f"layers in one fused kernel up to {CHAINED_TOKENS} tokens a step, then in {longer}"
+    if _has_floats(model):
+        return f"fused layers, with cuBLAS past {CHAINED_TOKENS} tokens a step"
+    return f"fused layers, and XLA past {_MOST_PIECES * CHAINED_TOKENS} tokens a step"
 
 
 def run_layers(
@@ -49,28 +56,34 @@ def run_layers(
     from jaxserve.kernels import layer as kernel
     from jaxserve.kernels.tiling import find_target
 
-    def padded(array: Array, value: int = 0) -> Array:
-        return jnp.pad(
-            array, [(0, -tokens % (8 if chained else 16))] + [(0, 0)] * (array.ndim - 1), constant_values=value
-        )
-
     tokens, options = len(x), {"eps": model.config.rms_norm_eps, "target": find_target("hopper", False)}
-    chained = tokens <= CHAINED_TOKENS
-    x, slots, rotation = padded(x), padded(batch.slots, -1), (padded(rotation[0]), padded(rotation[1]))
-    closing, counters, states, written = None, chain.zeroed_counters() if chained else None, [], []
+    count = 1 if _has_floats(model) else -(-tokens // CHAINED_TOKENS)
+    chained = tokens <= count * CHAINED_TOKENS
+
+    def pieces(array: Array, padding: int = 0) -> list[Array]:
+        widths = [(0, -tokens % (8 * count if chained else 16))] + [(0, 0)] * (array.ndim - 1)
+        return jnp.split(jnp.pad(array, widths, constant_values=padding), count)
+
+    xs, slots, rotations = pieces(x), pieces(batch.slots, -1), list(zip(*map(pieces, rotation), strict=True))
+    closings: list[Any] = [None] * count
+    counters, states, written = chain.zeroed_counters() if chained else None, [], []
     with jax.enable_x64(False):  # the kernel's indices are 32 bits
         for layer, kv in zip(model.layers, cache.layers, strict=True):
-            used = used_scales(kv, layer.scales)
+            used, queries = used_scales(kv, layer.scales), []
             scales: Any = tuple(used[name].reshape(1) if used else None for name in ("k_scale", "v_scale"))
-            opening = kernel.Opening(layer.attention_norm.weight[...], _matrix(layer.qkv), rotation, slots, scales, kv)
-            x, q, kv, counters = kernel.between_attentions(x, closing, opening, counters, **options)
-            states.append(x[:tokens])
+            weights: Any = layer.attention_norm.weight[...], _matrix(layer.qkv)
+            for i in range(count):
+                opening = kernel.Opening(*weights, rotations[i], slots[i], scales, kv)
+                xs[i], q, kv, counters = kernel.between_attentions(xs[i], closings[i], opening, counters, **options)
+                queries.append(q)
+            states.append(jnp.concatenate(xs)[:tokens])
             written.append(kv)
-            mixed = _attend(q, batch, kv, layer.scales, cache.implementation)
-            gain = layer.mlp_norm.weight[...]
-            closing = kernel.Closing(mixed, _matrix(layer.out), gain, _matrix(layer.gate_up), _matrix(layer.down))
-        states.append(kernel.between_attentions(x, closing, None, counters, **options).residual[:tokens])
-    return states, written
+            mixed = _attend(jnp.concatenate(queries)[:tokens], batch, kv, layer.scales, cache.implementation)
+            weights = _matrix(layer.out), layer.mlp_norm.weight[...], _matrix(layer.gate_up), _matrix(layer.down)
+            closings = [kernel.Closing(piece, *weights) for piece in pieces(mixed)]
+        for i in range(count):
+            xs[i], _, _, counters = kernel.between_attentions(xs[i], closings[i], None, counters, **options)
+    return [*states, jnp.concatenate(xs)[:tokens]], written
 
 
 _attend = jax.jit(attend, static_argnames="implementation")  # so that it is traced once for all layers

@@ -22,6 +22,7 @@ VARIANTS = {
     "alibi": dict(alibi=True, dim=80, page_size=24),
     "e4m3": dict(cache_dtype="float8_e4m3fn", dim=128),
     "e5m2-24": dict(cache_dtype="float8_e5m2", dim=24, dtype="float16", window=16),
+    "e4m3-alibi": dict(cache_dtype="float8_e4m3fn", dim=80, dtype="float16", heads=10, kv_heads=2, alibi=True),
     "wide": dict(dim=256, heads=2, kv_heads=1, page_size=256),
     "e5m2-168": dict(cache_dtype="float8_e5m2", dim=168, heads=7, kv_heads=1, alibi=True, window=200),
     "e4m3-256": dict(cache_dtype="float8_e4m3fn", dim=256, dtype="float16", heads=2),
@@ -37,7 +38,7 @@ def test_mixed_batch(variant, way):
     case.check(case.prefix(**way))
 
 
-@pytest.mark.parametrize(("implementation", "variant"), [("hopper", "smollm"), ("ampere", "e5m2-168")])
+@pytest.mark.parametrize(("implementation", "variant"), [("hopper", "e4m3-alibi"), ("ampere", "e5m2-168")])
 def test_mixed_batch_interpreted(implementation, variant):
     case = make_case(MIXED, tokens=130, **VARIANTS[variant])
     case.check(case.prefix(implementation=implementation, interpret=True))

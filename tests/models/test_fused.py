@@ -33,8 +33,8 @@ def test_interpreted(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "quantization", "implementation", "described"),
     [
-        ({}, None, "hopper", "then in cuBLAS and fused kernels"),
-        ({}, "int4", "hopper", "then in XLA"),
+        ({}, None, "hopper", "with cuBLAS past 128 tokens a step"),
+        ({}, "int4", "hopper", "and XLA past 512 tokens a step"),
         ({}, None, "ampere", "layers in XLA"),
         ({"intermediate_size": 200}, None, "hopper", "layers in XLA"),
         ({"head_dim": 40, "num_attention_heads": 8}, None, "hopper", "layers in XLA"),
