@@ -52,8 +52,8 @@ def run_layers(
     model: "Llama", x: Float[Array, "tokens hidden"], batch: Batch, cache: Cache, rotation: Rotation
 ) -> tuple[list[Float[Array, "tokens hidden"]], list[LayerCache]]:
     """Gives each layer's input and then the last one's output, and each layer's cache."""
-    from jaxserve.kernels import chain  # Mosaic is slow to import, and a CPU seldom needs it
-    from jaxserve.kernels import layer as kernel
+    from jaxserve.kernels.fused import chain  # Mosaic is slow to import, and a CPU seldom needs it
+    from jaxserve.kernels.fused import layer as kernel
     from jaxserve.kernels.tiling import find_target
 
     tokens, options = len(x), {"eps": model.config.rms_norm_eps, "target": find_target("hopper", False)}

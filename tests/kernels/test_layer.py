@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from jaxserve.kernels import chain, layer
+from jaxserve.kernels.fused import chain, layer
 from jaxserve.kernels.matrix import Matrix
 from jaxserve.kernels.tiling import find_target
 from jaxserve.models import quant

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxserve.kernels import rowwise
+from jaxserve.kernels.fused import rowwise
+from jaxserve.kernels.fused.rowwise import CUT, GATED_ROWS, Input, Split, Sums
+from jaxserve.kernels.fused.work import Work, value_of
 from jaxserve.kernels.matrix import Matrix
-from jaxserve.kernels.rowwise import CUT, GATED_ROWS, Input, Split, Sums
-from jaxserve.kernels.work import Work, value_of
 
 
 class Launches(Work):

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxserve.kernels import rowwise
+from jaxserve.kernels.fused import rowwise
+from jaxserve.kernels.fused.rowwise import CUT, Input, Sums
 from jaxserve.kernels.matrix import Matrix
-from jaxserve.kernels.rowwise import CUT, Input, Sums
 from jaxserve.kernels.tiling import Target
 
 

@@ -16,14 +16,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from jaxserve.kernels import stream
+from jaxserve.kernels.fused import stream
+from jaxserve.kernels.fused.rowwise import CUT, Input, Split, Sums
+from jaxserve.kernels.fused.stream import WORKERS, Product
+from jaxserve.kernels.fused.work import Buffer, Work
 from jaxserve.kernels.layouts import LINE, PIECE, ROW_INDEX, Ref, arange, full
 from jaxserve.kernels.matrix import Matrix
-from jaxserve.kernels.rowwise import CUT, Input, Split, Sums
-from jaxserve.kernels.stream import WORKERS, Product
 from jaxserve.kernels.tile import divide
 from jaxserve.kernels.tiling import Target
-from jaxserve.kernels.work import Buffer, Work
 
 COUNTERS = (PIECE, LINE // 4)  # one for each stage, at the start of a cache line of its own
 

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
-from jaxserve.kernels import chain, rowwise
-from jaxserve.kernels.launches import Launches
+from jaxserve.kernels.fused import chain, rowwise
+from jaxserve.kernels.fused.launches import Launches
+from jaxserve.kernels.fused.rowwise import CUT
 from jaxserve.kernels.matrix import Matrix
-from jaxserve.kernels.rowwise import CUT
 from jaxserve.kernels.tiling import Target, aligned
 
 
