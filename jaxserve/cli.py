@@ -167,7 +167,7 @@ def _jaxserve(
 
 @_command(_flags(ServerOptions), _flags(EngineOptions))
 def serve(model: Model, **flags: Any) -> None:
-    """Serve a model over gRPC."""
+    """Serve a model over gRPC and HTTP, with OpenAI's, TGI's and Triton's APIs."""
     supervisor.serve(_engine_options(model, flags), ServerOptions(**_fields(ServerOptions, flags)))
 
 

@@ -13,6 +13,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.server.shared"]
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -5,12 +5,14 @@ import contextlib
 import itertools
 import operator
 import socket
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from jaxserve import checks
 from jaxserve.config import EngineInfo, EngineStats
 from jaxserve.engine import intake
 from jaxserve.engine.loop import (
@@ -22,15 +24,20 @@ from jaxserve.engine.loop import (
     Link,
     Message,
     Refused,
+    Scheduled,
     Stats,
     Stepped,
     Submit,
 )
+from jaxserve.engine.progress import Progress
 from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
-from jaxserve.params import guide_field
+from jaxserve.params import MAX_LOGPROBS, guide_field
 from jaxserve.request import Event, Request, RequestOutput, SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jaxserve.metrics.recorder import Recorder
 
 MAX_BUFFERED_TOKENS = 4096  # how far a stream's reader may fall behind
 _INLINE_LENGTH = 2048  # characters or ids that take about a millisecond
@@ -65,8 +72,16 @@ def _length(source: object) -> int:
 class Stream:
     """One request's results. Iterating gives all that is new each time; leaving the `with` block cancels."""
 
-    def __init__(self, transcript: Transcript, withdraw: Callable[..., None], unread: set["Stream"]) -> None:
+    def __init__(
+        self,
+        transcript: Transcript,
+        progress: Progress,
+        withdraw: Callable[..., None],
+        unread: set["Stream"],
+        metrics: "Recorder | None",
+    ) -> None:
         """`withdraw` aborts the request, or the choice whose index it is given."""
+        self.progress, self._metrics = progress, metrics
         self._transcript, self._withdraw, self._unread = transcript, withdraw, unread
         self._error: Exception | None = None
         self._done = False
@@ -80,7 +95,7 @@ class Stream:
         self.close()
 
     def close(self) -> None:
-        self._withdraw()
+        self._end("abort")
         self._unread.discard(self)
 
     def __aiter__(self) -> Self:
@@ -116,10 +131,11 @@ class Stream:
         transcript = self._transcript
         if event.finish_reason == "error":
             return self.fail(GenerationError(event.error))
-        if transcript.add(event) and not transcript.finished:  # a stop string, of which the engine knows nothing
+        cut = transcript.add(event)  # by a stop string, of which the engine knows nothing
+        if cut and not transcript.finished:
             self._withdraw(event.index)
         if transcript.finished:
-            self._withdraw()
+            self._end(event.finish_reason or "stop")
             self._wake()
         elif self._reader is None:
             if transcript.untaken_tokens >= MAX_BUFFERED_TOKENS * transcript.size:
@@ -129,8 +145,15 @@ class Stream:
 
     def fail(self, error: Exception) -> None:
         self._error = error
-        self._withdraw()
+        self._end("error")
         self._wake()
+
+    def _end(self, outcome: str) -> None:
+        self._withdraw()
+        if self.progress.outcome is None:
+            self.progress.outcome, self.progress.longest_output = outcome, self.progress.tokens // self._transcript.size
+            if self._metrics is not None:
+                self._metrics.ended(self.progress)
 
     @property
     def _ended(self) -> bool:
@@ -163,8 +186,11 @@ class EngineClient:
         tokenizer: Tokenizer | None,
         *,
         max_queued_requests: int,
+        max_logprobs: int = MAX_LOGPROBS,
         name: str = "",
+        metrics: "Recorder | None" = None,
     ) -> None:
+        self._max_logprobs, self._metrics = max_logprobs, metrics
         self.info, self.tokenizer, self.max_queued_requests = info, tokenizer, max_queued_requests
         self._link = Link(connection, FromLoop)
         self._engine_ids = (f"{name}:{number}" for number in itertools.count())
@@ -181,7 +207,7 @@ class EngineClient:
     ) -> Stream:
         """Submits a request. `request_id` only labels its results: the engine knows it by an id of this client's."""
         check = partial(self._check, prompt, params, request_id, priority)
-        return self._submit(*await self.prepare(check, _texts(prompt, params)))
+        return self._submit(time.monotonic(), *await self.prepare(check, _texts(prompt, params)))
 
     async def open_chat(
         self,
@@ -204,7 +230,7 @@ class EngineClient:
                 )
             return self._check({"prompt_token_ids": ids, "cache_salt": cache_salt}, params, request_id, priority)
 
-        return self._submit(*await self.prepare(check, _texts(messages, params)))
+        return self._submit(time.monotonic(), *await self.prepare(check, _texts(messages, params)))
 
     async def prepare[T](self, work: Callable[[], T], source: object) -> T:
         """Does a caller's text work on `source`, which takes a place in the queue while it lasts."""
@@ -250,14 +276,21 @@ class EngineClient:
         request = intake.make_request(
             self.info, self.tokenizer, prompt, params, request_id=request_id, priority=priority
         )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self._max_logprobs:
+                checks.refuse(name, f"at most {self._max_logprobs}, the server's max_logprobs", count)
         return request, Transcript(request, self.tokenizer, intake.prompt_text(prompt))
 
-    def _submit(self, request: Request, transcript: Transcript) -> Stream:
+    def _submit(self, arrived: float, request: Request, transcript: Transcript) -> Stream:
         self._attach()
         engine_id = next(self._engine_ids)
+        progress = Progress(request.params, len(request.prompt_token_ids), arrived, time.monotonic())
+        if self._metrics is not None:
+            self._metrics.queued(progress)
         self._unsent[engine_id] = Submit(replace(request, request_id=engine_id))
         self._flush()
-        stream = self._streams[engine_id] = Stream(transcript, partial(self._withdraw, engine_id), self._unread)
+        withdraw = partial(self._withdraw, engine_id)
+        stream = self._streams[engine_id] = Stream(transcript, progress, withdraw, self._unread, self._metrics)
         return stream
 
     def _queue_is_full(self) -> OverloadedError:
@@ -307,9 +340,12 @@ class EngineClient:
             match message:
                 case Stepped(events):
                     self._deliver(events)
+                case Scheduled(engine_ids, when):
+                    for stream in filter(None, map(self._streams.get, engine_ids)):
+                        stream.progress.scheduled = stream.progress.scheduled or max(when, stream.progress.queued)
                 case Refused(engine_id):
-                    if stream := self._streams.pop(engine_id, None):
-                        stream.fail(self._queue_is_full())
+                    if refused := self._streams.pop(engine_id, None):
+                        refused.fail(self._queue_is_full())
                 case Stats(stats):
                     if not (answer := self._askers.popleft()).done():
                         answer.set_result(stats)
@@ -317,12 +353,33 @@ class EngineClient:
                     return self.close(reason)
 
     def _deliver(self, events: list[Event]) -> None:
-        streams = self._streams
+        streams, now = self._streams, time.monotonic()
+        tokens, gaps, accepted = 0, [], []
         for event in events:
             last = event.finish_reason and not event.more
             stream = streams.pop(event.request_id, None) if last else streams.get(event.request_id)
-            if stream is not None:
-                try:
-                    stream.add(event)
-                except Exception as error:  # one request's text must not cost the others their tokens
-                    stream.fail(error)
+            if stream is None:
+                continue
+            progress, has_token = stream.progress, event.token_id is not None
+            if has_token or event.finish_reason in ("stop", "length"):
+                if not progress.first_token:
+                    self._begin(progress, event, now)
+                elif progress.last_token != now:
+                    gaps.append(now - progress.last_token)
+                progress.last_token = now
+                progress.tokens += has_token
+                tokens += has_token
+                if event.drafts:
+                    accepted.append(event.drafts[1])
+            try:
+                stream.add(event)
+            except Exception as error:  # one request's text must not cost the others their tokens
+                stream.fail(error)
+        if self._metrics is not None:
+            self._metrics.stepped(tokens, gaps, accepted)
+
+    def _begin(self, progress: Progress, event: Event, now: float) -> None:
+        progress.first_token, progress.cached_tokens = now, event.num_cached_tokens
+        progress.scheduled = progress.scheduled or progress.queued
+        if self._metrics is not None:
+            self._metrics.began(progress)

@@ -47,6 +47,13 @@ class Stepped(Message):
     events: list[Event]
 
 
+class Scheduled(Message):
+    """These requests got a row, not always for the first time."""
+
+    request_ids: list[str]
+    when: float  # by `time.monotonic`, which all processes share
+
+
 class Refused(Message):
     """The queue had no room for this request."""
 
@@ -64,7 +71,7 @@ class Failed(Message):
 
 
 type ToLoop = Submit | Abort | AbortChoice | AskStats
-type FromLoop = Stepped | Refused | Stats | Failed
+type FromLoop = Stepped | Scheduled | Refused | Stats | Failed
 
 
 class Link:

@@ -11,9 +11,13 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+import msgspec
+
 from jaxserve.config import EngineInfo, EngineOptions
 from jaxserve.engine.loop import Failed, Link, Message, describe
 from jaxserve.errors import CheckpointError, InvalidInputError
+from jaxserve.server.options import ServerOptions
+from jaxserve.server.ports import Addresses
 
 logger = logging.getLogger("jaxserve")
 
@@ -22,12 +26,11 @@ class Start(Message):
     """A process's first order."""
 
     options: EngineOptions
-    descriptors: list[int]  # its ends of the sockets between the engine and the front ends
-
-
-class Listen(Message):
-    info: EngineInfo
-    grpc_address: str
+    server: ServerOptions
+    addresses: Addresses
+    metrics: int  # the descriptor of the shared table
+    number: int = 0  # its row there: 0 for the engine
+    descriptors: list[int] = msgspec.field(default_factory=list)  # its ends of the engine's sockets to the front ends
 
 
 class Drain(Message):
@@ -41,15 +44,17 @@ class Halt(Message):
 
 
 class Loaded(Message):
+    """The engine's report, which is passed on to the front ends."""
+
     info: EngineInfo
 
 
-class Listening(Message):
+class Ready(Message):
     pass
 
 
-type Order = Start | Listen | Drain | Halt
-type Report = Loaded | Listening | Failed
+type Order = Start | Loaded | Drain | Halt
+type Report = Loaded | Ready | Failed
 
 
 def log_to_stderr() -> None:
@@ -79,14 +84,14 @@ class Supervisor:
         self._link.send(message)
 
 
-def run_process(main: Callable[[Supervisor, EngineOptions, list[socket.socket]], None]) -> NoReturn:
+def run_process(main: Callable[[Supervisor, Start, list[socket.socket]], None]) -> NoReturn:
     """The life of a supervised process, whose one argument is its socket to the supervisor."""
     log_to_stderr()
     sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would spend seconds importing it
     supervisor, status = Supervisor(int(sys.argv[1])), 1
     try:
         if isinstance(start := supervisor.next_order(), Start):
-            main(supervisor, start.options, [socket.socket(fileno=number) for number in start.descriptors])
+            main(supervisor, start, [socket.socket(fileno=number) for number in start.descriptors])
         status = 0
     except (InvalidInputError, CheckpointError) as error:
         supervisor.report(Failed(str(error)))

@@ -7,15 +7,15 @@ import socket
 import threading
 import time
 
-from jaxserve.config import EngineOptions
 from jaxserve.engine import intake
 from jaxserve.engine.loop import StepLoop
-from jaxserve.server.control import Loaded, Supervisor, run_process
+from jaxserve.server.control import Loaded, Start, Supervisor, run_process
 
 logger = logging.getLogger("jaxserve")
 
 
-def main(supervisor: Supervisor, options: EngineOptions, front_ends: list[socket.socket]) -> None:
+def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) -> None:
+    options = start.options
     threading.Thread(target=_exit_if_orphaned, args=(supervisor,), daemon=True).start()
 
     gc.disable()  # collections would take a quarter of the time that lowering takes

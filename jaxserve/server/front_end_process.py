@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import gc
+import importlib
+import importlib.util
 import os
 import resource
 import socket
@@ -11,46 +13,75 @@ from typing import Any
 
 import uvloop
 
-from jaxserve.config import EngineOptions
 from jaxserve.engine import intake
 from jaxserve.engine.client import EngineClient
-from jaxserve.frontends.grpc import GrpcFrontEnd
-from jaxserve.server.control import Drain, Halt, Listen, Listening, Order, Supervisor, run_process
+from jaxserve.frontends import grpc, probes
+from jaxserve.frontends.http import HttpServer
+from jaxserve.frontends.rpc import RpcServer
+from jaxserve.frontends.serving import Serving
+from jaxserve.metrics.recorder import Recorder
+from jaxserve.metrics.table import Table
+from jaxserve.server import tls
+from jaxserve.server.control import Drain, Halt, Loaded, Order, Ready, Start, Supervisor, run_process
 
 _TEXT_THREADS = 4  # for long prompts; the largest takes about 400 MB while it is tokenised
 
 
-def main(supervisor: Supervisor, options: EngineOptions, engine: list[socket.socket]) -> None:
+def main(supervisor: Supervisor, start: Start, engine: list[socket.socket]) -> None:
     with contextlib.suppress(ValueError):  # macOS reports a hard limit that it does not grant
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # often 1,024, and a caller takes one
-    tokenizer = intake.tokenizer_for(options)
-    if isinstance(order := supervisor.next_order(), Listen):
-        client = EngineClient(
-            engine[0], order.info, tokenizer, max_queued_requests=options.max_queued_requests, name=str(os.getpid())
-        )
-        gc.freeze()
-        uvloop.new_event_loop().run_until_complete(_serve(supervisor, client, order.grpc_address))
+    uvloop.new_event_loop().run_until_complete(_serve(supervisor, start, engine[0]))
 
 
-async def _serve(supervisor: Supervisor, client: EngineClient, grpc_address: str) -> None:
+async def _serve(supervisor: Supervisor, start: Start, engine: socket.socket) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_TEXT_THREADS))
     listener = ThreadPoolExecutor(1)  # its own thread, so that an order never queues behind long prompts
 
     def next_order() -> asyncio.Future[Order]:
         return asyncio.wrap_future(listener.submit(supervisor.next_order))
 
-    front_end = GrpcFrontEnd(client)
-    await front_end.start(grpc_address)
-    supervisor.report(Listening())
+    http_tls, grpc_tls = tls.load(start.server)
+    metrics = Recorder(Table(start.metrics, start.number))
+    serving = Serving(start.server, start.options, intake.tokenizer_for(start.options), metrics)
+    http, monitoring, rpc = HttpServer(serving), HttpServer(serving), RpcServer(serving)
+    probes.mount(serving, http)
+    probes.mount(serving, monitoring)
+    grpc.mount(serving, http, rpc)
+    for name in ("openai", "tgi", "triton"):  # TEMPORARY, until all three exist
+        with contextlib.suppress(ModuleNotFoundError):
+            if importlib.util.find_spec(f"jaxserve.frontends.{name}.mount"):
+                importlib.import_module(f"jaxserve.frontends.{name}.mount").mount(serving, http, rpc)
+    await http.start(start.addresses.http, http_tls)
+    await monitoring.start(start.addresses.metrics, None)
+    await rpc.start(str(start.addresses.grpc), grpc_tls)
+    gc.freeze()
+
+    if not isinstance(order := await next_order(), Loaded):
+        return
+    client = EngineClient(
+        engine,
+        order.info,
+        serving.tokenizer,
+        max_queued_requests=start.options.max_queued_requests,
+        max_logprobs=start.server.max_logprobs,
+        name=str(os.getpid()),
+        metrics=metrics,
+    )
+    serving.begin(client)
+    await rpc.show_health()
+    supervisor.report(Ready())
+
     order = await next_order()
+    serving.refuse_calls()
     if isinstance(order, Drain):
+        await rpc.refuse_calls()
         halted = next_order()
-        endings: list[asyncio.Future[Any]] = [halted, asyncio.create_task(front_end.drain())]
+        endings: list[asyncio.Future[Any]] = [halted, asyncio.create_task(serving.calls_ended())]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         order = halted.result() if halted.done() else order
     client.close(order.reason if isinstance(order, Halt) else "the server is shutting down")
-    await front_end.stop()
+    await asyncio.gather(rpc.stop(), http.stop(), monitoring.stop())
 
 
 if __name__ == "__main__":

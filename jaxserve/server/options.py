@@ -5,23 +5,62 @@ from dataclasses import dataclass
 
 from jaxserve import checks
 from jaxserve.config import option
+from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.openai.options import OpenAIOptions
+from jaxserve.params import MAX_LOGPROBS
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions:
+class ServerOptions(OpenAIOptions):
     """Every field is a flag of `jaxserve serve`."""
 
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for every one.")
+    port: int = option(8000, "The HTTP port; 0 takes a free one.")
     grpc_port: int = option(8001, "The gRPC port; 0 takes a free one.")
+    metrics_port: int = option(8002, "A port for /metrics and the probes alone, with no TLS; 0 takes a free one.")
+    root_path: str = option("", "A prefix, such as /llm, under which every route is served too.")
     api_server_count: int | None = option(None, "Front-end processes. Default: one for every four cores, from 1 to 4.")
     drain_timeout: float = option(30.0, "Seconds that open calls get to finish after SIGTERM or Ctrl-C.")
+    served_model_name: list[str] | None = option(None, "Names that requests may give the model. Default: MODEL.")
+    chat_template: str | None = option(None, "A Jinja file, or a template itself, in place of the tokenizer's.")
+    max_logprobs: int = option(MAX_LOGPROBS, "Most alternatives that a request may ask for at a position.")
+    max_request_bytes: int = option(4 << 20, "The largest HTTP body or gRPC message.")
+    api_key: list[str] | None = option(None, "Keys, one of which every call must bear.")
+    ssl_certfile: str | None = option(None, "A PEM certificate chain, for TLS on the HTTP and gRPC ports.")
+    ssl_keyfile: str | None = option(None, "Its private key. Default: in the same file.")
+    ssl_ca_certs: str | None = option(None, "The PEM authorities that clients' certificates must come from.")
+    ssl_cert_reqs: int = option(0, "0 asks clients for no certificate; 2 requires one.")
+    allowed_origins: list[str] | None = option(None, "The sites whose pages may call from a browser. Default: all.")
+    allowed_methods: list[str] | None = option(None, "The methods that they may use. Default: all.")
+    allowed_headers: list[str] | None = option(None, "The headers that they may send. Default: all.")
+    allow_credentials: bool = option(False, "Let them send cookies.")
+    json_output: bool = option(False, "Log each line as a JSON object.")
+    log_stats_interval: float = option(10.0, "Seconds between the lines that give load, rates and cache use.")
+    disable_log_stats: bool = option(False, "Log no such lines.")
 
     def __post_init__(self) -> None:
+        for base in ServerOptions.__bases__:
+            base.__post_init__(self)  # type: ignore[attr-defined]
         checks.text("host", self.host, 255)
-        checks.integer("grpc_port", self.grpc_port, 0, 65535)
+        for name in ("port", "grpc_port", "metrics_port"):
+            checks.integer(name, getattr(self, name), 0, 65535)
         checks.number("drain_timeout", self.drain_timeout, 0, 86400)
+        checks.number("log_stats_interval", self.log_stats_interval, 0, 86400, above_low=True)
+        checks.integer("max_logprobs", self.max_logprobs, 0, MAX_LOGPROBS)
+        checks.integer("max_request_bytes", self.max_request_bytes, 1)
         if self.api_server_count is not None:
             checks.integer("api_server_count", self.api_server_count, 1, 64)
+        for name in self.served_model_name or ():
+            checks.text("each served_model_name", name, 4096)
+        if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_key or ()):
+            raise InvalidInputError("each api_key must be printable ASCII, not empty, with no space at either end")
+        if self.root_path and (self.root_path[0] != "/" or set(self.root_path) & set("{}?#")):
+            checks.refuse("root_path", "a path that starts with /", self.root_path)
+        checks.one_of("ssl_cert_reqs", self.ssl_cert_reqs, (0, 2))
+        if bool(self.ssl_cert_reqs) != bool(self.ssl_ca_certs):
+            raise InvalidInputError("to check clients' certificates, give both ssl_ca_certs and ssl_cert_reqs 2")
+        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
+            raise InvalidInputError("ssl_keyfile and ssl_ca_certs need ssl_certfile")
 
     @property
     def front_ends(self) -> int:

@@ -1,16 +1,31 @@
-"""Reserves a port for front-end processes to share."""
+"""Reserves ports for front-end processes to share."""
 
 import contextlib
 import os
 import socket
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxserve.errors import InvalidInputError
 
 
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Addresses(NamedTuple):
+    http: Address
+    grpc: Address
+    metrics: Address
+
+
 @contextlib.contextmanager
-def reserve(host: str, port: int) -> Iterator[str]:
-    """Yields `address:port`, which sockets with SO_REUSEPORT may listen on and another `reserve` cannot get.
+def reserve(host: str, port: int) -> Iterator[Address]:
+    """Yields an address which sockets with SO_REUSEPORT may listen on and another `reserve` cannot get.
 
     With SO_REUSEPORT alone a second server would start without a word and take half of the first one's callers.
     Nothing listens here, so connections are refused until a front end is ready for them.
@@ -29,4 +44,4 @@ def reserve(host: str, port: int) -> Iterator[str]:
         except (OSError, UnicodeError) as error:
             reason = os.strerror(number) if (number := getattr(error, "errno", None) or 0) > 0 else error
             raise InvalidInputError(f"cannot listen on host {host!r}, port {port}: {reason}") from None
-        yield f"[{address[0]}]:{address[1]}" if family == socket.AF_INET6 else f"{address[0]}:{address[1]}"
+        yield Address(*address[:2])

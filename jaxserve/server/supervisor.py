@@ -8,14 +8,18 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
 
 from jaxserve.config import EngineOptions
 from jaxserve.engine.loop import Failed, Link
 from jaxserve.errors import EngineStoppedError
+from jaxserve.metrics.table import Table
 from jaxserve.server import ports
-from jaxserve.server.control import Drain, Halt, Listen, Listening, Loaded, Report, Start
+from jaxserve.server.control import Drain, Halt, Loaded, Ready, Report, Start
 from jaxserve.server.options import ServerOptions
 
 logger = logging.getLogger("jaxserve")
@@ -27,7 +31,7 @@ _EXIT_SECONDS = 5.0  # from the order to halt to SIGKILL
 class _Process:
     """A child of the supervisor. It takes over `connections`."""
 
-    def __init__(self, name: str, module: str, options: EngineOptions, connections: Sequence[socket.socket]) -> None:
+    def __init__(self, name: str, module: str, start: Start, connections: Sequence[socket.socket]) -> None:
         self.name = name
         ours, theirs = socket.socketpair()
         descriptors = [connection.fileno() for connection in connections]
@@ -40,14 +44,14 @@ class _Process:
                 [sys.executable, "-P", "-m", f"jaxserve.server.{module}", str(theirs.fileno())],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *descriptors],
+                pass_fds=[theirs.fileno(), start.metrics, *descriptors],
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             for connection in (theirs, *connections):
                 connection.close()
         self.link = Link(ours, Report)
-        self.link.send(Start(options, descriptors))
+        self.link.send(replace(start, descriptors=descriptors))
 
     def fileno(self) -> int:
         return self.link.fileno()
@@ -77,22 +81,32 @@ class _Process:
 def serve(options: EngineOptions, server: ServerOptions) -> None:
     """Returns after a signal and the drain. Raises `EngineStoppedError` if a process fails, once all have ended."""
     processes: list[_Process] = []
-    with ports.reserve(server.host, server.grpc_port) as grpc_address, _stop_signals() as signals:
+    with contextlib.ExitStack() as stack:
+        numbers = server.port, server.grpc_port, server.metrics_port
+        addresses = ports.Addresses(*(stack.enter_context(ports.reserve(server.host, port)) for port in numbers))
+        start = Start(options, server, addresses, stack.enter_context(_shared_file()))
+        Table.make_room(start.metrics, 1 + server.front_ends)
+        signals = stack.enter_context(_stop_signals())
+        scheme = "https" if server.ssl_certfile else "http"
+        places = f"HTTP on {scheme}://{addresses.http}, metrics on http://{addresses.metrics}"
         reason, grace = "the server is shutting down", 0.0
         try:
             pairs = [socket.socketpair() for _ in range(server.front_ends)]
-            processes.append(_Process("engine", "engine_process", options, [ours for ours, _ in pairs]))
-            for _, theirs in pairs:
-                processes.append(_Process("front-end", "front_end_process", options, [theirs]))
+            processes.append(_Process("engine", "engine_process", start, [ours for ours, _ in pairs]))
+            for number, (_, theirs) in enumerate(pairs, 1):
+                processes.append(_Process("front-end", "front_end_process", replace(start, number=number), [theirs]))
+            logger.info("Loading, with %s", places)
             engine, *front_ends = processes
-            started, listening = time.monotonic(), 0
+            started, ready = time.monotonic(), 0
             for report in _reports_until_signal(processes, signals):
                 if isinstance(report, Loaded):
                     grace = _EXIT_SECONDS  # from here on there may be callers to tell
                     for process in front_ends:
-                        process.link.send(Listen(report.info, grpc_address))
-                elif isinstance(report, Listening) and (listening := listening + 1) == len(front_ends):
-                    logger.info("Ready after %.1f s: gRPC on %s", time.monotonic() - started, grpc_address)
+                        process.link.send(report)
+                elif isinstance(report, Ready) and (ready := ready + 1) == len(front_ends):
+                    logger.info(
+                        "Ready after %.1f s: %s, gRPC on %s", time.monotonic() - started, places, addresses.grpc
+                    )
             if grace:
                 _drain(engine, front_ends, signals, server.drain_timeout)
         except EngineStoppedError as error:
@@ -105,6 +119,13 @@ def serve(options: EngineOptions, server: ServerOptions) -> None:
             for process in reversed(processes):  # the engine last, so that callers get `reason` and not its absence
                 process.reap(0 if process is processes[0] else deadline - time.monotonic())
                 process.link.socket.close()
+
+
+@contextlib.contextmanager
+def _shared_file() -> Iterator[int]:
+    """One with no name, in memory where the system has such: a container's own files may be read-only."""
+    with open(os.memfd_create("metrics"), "rb+") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+        yield file.fileno()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Runs the `jaxserve` command as a user would, and talks to its server."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 
 import grpc
@@ -21,6 +23,7 @@ from tests.server.fake_engine import HOLD
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "jaxserve"]
 PATIENCE = 240  # seconds; only a test that is failing waits this long
+FREE_PORTS = ["--port=0", "--grpc-port=0", "--metrics-port=0"]
 SMALL_ENGINE = ["--dtype=float32", "--kv-cache-tokens=2048", "--max-num-seqs=4", "--max-num-batched-tokens=16"]
 
 
@@ -57,13 +60,14 @@ def fails(code, detail=""):
 
 
 class Server:
-    """`jaxserve serve` on a free port, in a process group of its own."""
+    """`jaxserve serve` on free ports, in a process group of its own."""
 
     def __init__(self, model, *flags, fake=True):
+        self.folder = model
         self.resources = contextlib.ExitStack()
         self.log_path = Path(self.resources.enter_context(tempfile.TemporaryDirectory()), "log")
         with self.log_path.open("w") as log:
-            command = [*COMMAND, "serve", str(model), "--grpc-port=0", "--api-server-count=1", *flags]
+            command = [*COMMAND, "serve", str(model), *FREE_PORTS, "--api-server-count=1", *flags]
             self.process = subprocess.Popen(command, stderr=log, env=environment(fake=fake), process_group=0)
 
     def __enter__(self):
@@ -80,10 +84,17 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
+    def loading(self):
+        eventually(lambda: "HTTP on" in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        self.url, self.metrics_url = re.search(r"HTTP on (\S+), metrics on ([^\s,\"]+)", self.log).groups()
+        return self
+
     def ready(self):
+        self.loading()
         eventually(lambda: "gRPC on" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
-        self.address = re.search(r"gRPC on (\S+)", self.log)[1]
+        self.address = re.search(r'gRPC on ([^\s"]+)', self.log)[1]
         self.channel = self.connect()
         self.stub = InferenceStub(self.channel)
         return self
@@ -92,6 +103,17 @@ class Server:
         """A new connection, which may reach any of the front ends."""
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), *options]
         return self.resources.enter_context(grpc.insecure_channel(self.address, options))
+
+    def http(self, path, body=None, *, method=None, headers=None, tls=None):
+        """The reply, unread and whatever its status, on a new connection. A body that is not bytes is sent as JSON."""
+        place = self.url.partition("://")[2]
+        connection = (
+            HTTPSConnection(place, timeout=PATIENCE, context=tls) if tls else HTTPConnection(place, timeout=PATIENCE)
+        )
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", "Connection": "close", **(headers or {})}
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
+        return connection.getresponse()
 
     def stats(self):
         return self.stub.Info(pb.InfoRequest(), timeout=PATIENCE).stats

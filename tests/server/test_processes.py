@@ -124,11 +124,10 @@ def test_a_second_server_cannot_share_the_port_but_a_later_one_can_have_it(start
 
 
 def test_a_port_is_reserved_before_anything_listens_on_it():
-    with ports.reserve("localhost", 0) as address:
-        host, _, port = address.rpartition(":")
+    with ports.reserve("localhost", 0) as (host, port):
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection((host, port))
-        with pytest.raises(InvalidInputError, match="in use"), ports.reserve(host, int(port)):
+        with pytest.raises(InvalidInputError, match="in use"), ports.reserve(host, port):
             pass
 
 

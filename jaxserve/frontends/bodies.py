@@ -1,0 +1,134 @@
+"""JSON in and out of HTTP: bounded reading, replies, and server-sent events."""
+
+import asyncio
+import codecs
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from jaxserve.frontends.errors import MalformedError, TooLargeError
+from jaxserve.frontends.serving import Serving
+
+MAX_NESTING = 128  # of arrays and objects
+PATIENCE_SECONDS = 60  # with a client that sends no more of its body, or takes no more of its reply
+
+SERVING = web.AppKey("serving", Serving)
+_BODY = web.RequestKey("body", bytes)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_LEVEL_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_PIECE = 1 << 16
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise NotImplementedError(f"{type(value).__name__} has no JSON form")
+
+
+encode = msgspec.json.Encoder(enc_hook=_plain).encode  # NaN and the infinities become null
+
+
+async def read_body(request: web.Request) -> bytes:
+    """The body, decompressed. It may be asked for again."""
+    if _BODY not in request:
+        most, body = request.client_max_size, bytearray()
+        refusal = TooLargeError(f"the request's body is too large: max_request_bytes is {most}")
+        if (request.content_length or 0) > most:
+            raise refusal
+        try:
+            while not request.content.at_eof():
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    body += await request.content.readany()
+                if len(body) > most:
+                    raise refusal
+        except TimeoutError:
+            raise MalformedError(f"no more of the request's body came for {PATIENCE_SECONDS} s") from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise MalformedError("the request's body is cut short, or is not encoded as its headers say") from None
+        request[_BODY] = bytes(body)
+    return request[_BODY]
+
+
+def decode(raw: bytes, kind: Any = Any) -> Any:
+    """JSON as a msgspec type. What comes out has no lone surrogate, NaN or infinity."""
+    if raw.count(b"[") + raw.count(b"{") > MAX_NESTING and _is_too_deep(raw):
+        raise MalformedError(f"the JSON is nested more than {MAX_NESTING} deep")
+    try:
+        return msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8), type=kind)
+    except msgspec.ValidationError as error:
+        raise MalformedError(str(error)[:512]) from None
+    except msgspec.DecodeError as error:
+        raise MalformedError(f"the body is not valid JSON: {error}") from None
+    except UnicodeDecodeError:
+        raise MalformedError("the body is not valid JSON: its text is not UTF-8, or has a lone surrogate") from None
+
+
+async def read_json(request: web.Request, kind: Any = Any) -> Any:
+    return decode(await read_body(request), kind)
+
+
+def _is_too_deep(raw: bytes) -> bool:
+    marks = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    level = quotes = 0
+    for start in range(0, len(marks), _PIECE):
+        piece = marks[start : start + _PIECE]
+        in_string = (quotes + np.cumsum(piece == ord('"'))) & 1
+        levels = level + np.cumsum(_LEVEL_CHANGE[piece] * (1 - in_string))
+        if levels.max() > MAX_NESTING:
+            return True
+        level, quotes = levels[-1], in_string[-1]
+    return False
+
+
+def json_response(value: object, *, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=encode(value), status=status, headers=headers, content_type="application/json")
+
+
+class EventStream:
+    """A reply of server-sent events, for `async with`. The handler then returns its `response`.
+
+    The status is sent on entry. After that an error in the block is sent as the event that `failure` makes of it.
+    `last` follows in either case.
+    """
+
+    def __init__(
+        self,
+        request: web.Request,
+        failure: Callable[[Exception], object],
+        *,
+        last: bytes = b"",
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self._request, self._failure, self._last = request, failure, last
+        self.response = web.StreamResponse(
+            headers={
+                "Content-Type": "text/event-stream; charset=utf-8",
+                "Cache-Control": "no-cache",
+                "X-Accel-Buffering": "no",  # or nginx holds events back
+                **(headers or {}),
+            }
+        )
+
+    async def __aenter__(self) -> Self:
+        await self.response.prepare(self._request)
+        return self
+
+    async def send(self, *values: object) -> None:
+        """An event for each value, in one write."""
+        await self.response.write(b"".join([b"data: %b\n\n" % encode(value) for value in values]))
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is not None and (
+            isinstance(error, ConnectionError | TimeoutError) or not isinstance(error, Exception)
+        ):
+            return False  # the client has gone
+        with contextlib.suppress(ConnectionError):
+            if error is not None:
+                await self.send(self._failure(self._request.app[SERVING].failed(error)))
+            await self.response.write_eof(self._last)
+        return True

@@ -1,0 +1,43 @@
+"""The errors that only a server has. Each protocol gives them, and those of `jaxserve.errors`, a form of its own."""
+
+import logging
+
+from jaxserve.engine.loop import describe
+from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
+
+logger = logging.getLogger("jaxserve")
+
+
+class MalformedError(InvalidInputError):
+    """A body is not JSON, or not of the route's shape."""
+
+
+class TooLargeError(InvalidInputError):
+    """A body is past `max_request_bytes`."""
+
+
+class NotFoundError(InvalidInputError):
+    """The request names a model that is not served."""
+
+
+class UnsupportedError(InvalidInputError):
+    """The protocol has this feature, and jaxserve does not."""
+
+
+class UnauthorizedError(Exception):
+    """The key is missing or wrong."""
+
+
+def presentable(error: Exception) -> Exception:
+    """The error if callers know its kind. Any other is the server's fault: it is logged, and becomes one they know."""
+    if isinstance(
+        error, InvalidInputError | OverloadedError | EngineStoppedError | GenerationError | UnauthorizedError
+    ):
+        return error
+    logger.error("A call failed", exc_info=error)
+    return GenerationError(describe(error))
+
+
+def by_kind[T](table: dict[type[Exception], T], error: Exception) -> T:
+    """The entry of the error's own class, or else of its nearest base."""
+    return next(table[kind] for kind in type(error).__mro__ if kind in table)

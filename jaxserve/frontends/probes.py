@@ -1,0 +1,26 @@
+"""The routes for orchestrators and monitoring. They need no key."""
+
+from aiohttp import web
+
+from jaxserve.frontends.bodies import json_response
+from jaxserve.frontends.http import HttpServer
+from jaxserve.frontends.serving import Serving
+
+
+def mount(serving: Serving, http: HttpServer) -> None:
+    async def live(request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def ready(request: web.Request) -> web.Response:
+        if serving.ready:
+            return web.Response()
+        return json_response({"error": "unhealthy", "error_type": "healthcheck"}, status=503)  # as TGI words it
+
+    http.add("GET", "/v2/health/live", live, _failure, probe=True)
+    for path in ("/", "/health", "/ping", "/v2/health/ready"):
+        http.add("GET", path, ready, _failure, probe=True)
+    http.add("POST", "/ping", ready, _failure, probe=True)
+
+
+def _failure(error: Exception) -> web.Response:
+    return json_response({"error": str(error)}, status=503)

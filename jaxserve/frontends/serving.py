@@ -1,0 +1,76 @@
+"""What the protocols of one front-end process share: the engine, the options, the key and the open calls."""
+
+import asyncio
+import hashlib
+import hmac
+from typing import Any
+
+from jaxserve.config import EngineOptions
+from jaxserve.engine.client import EngineClient
+from jaxserve.errors import EngineStoppedError
+from jaxserve.frontends.errors import UnauthorizedError, presentable
+from jaxserve.metrics.recorder import Recorder
+from jaxserve.server.options import ServerOptions
+from jaxserve.text.tokenizer import Tokenizer
+
+
+class Serving:
+    """It exists before the model is loaded, so that probes can be answered. Until then there is no `client`."""
+
+    def __init__(
+        self, options: ServerOptions, engine_options: EngineOptions, tokenizer: Tokenizer | None, metrics: Recorder
+    ) -> None:
+        self.options, self.engine_options, self.tokenizer, self.metrics = options, engine_options, tokenizer, metrics
+        self.model_names = options.served_model_name or [engine_options.model]  # replies give the first
+        self._client: EngineClient | None = None
+        self._refusal: str | None = "the model is loading"
+        self._keys = [_digest(key) for key in options.api_key or ()]
+        self._calls: set[asyncio.Task[Any]] = set()
+
+    @property
+    def client(self) -> EngineClient:
+        if self._client is None:
+            raise EngineStoppedError(self._refusal)
+        return self._client
+
+    @property
+    def ready(self) -> bool:
+        """False while the model loads, and again from the start of a drain."""
+        return self._refusal is None
+
+    def begin(self, client: EngineClient) -> None:
+        self._client, self._refusal = client, None
+
+    def check_key(self, authorization: str) -> None:
+        scheme, _, key = authorization.partition(" ")
+        if self._keys:
+            given = _digest(key.strip())
+            if not sum(hmac.compare_digest(given, known) for known in self._keys) or scheme.lower() != "bearer":
+                raise UnauthorizedError("the API key is missing or wrong: send it as `Authorization: Bearer KEY`")
+
+    def admit(self, authorization: str) -> None:
+        """Lets the current task's call in, and keeps a drain waiting until that task has ended."""
+        self.check_key(authorization)
+        if self._refusal is not None:
+            raise EngineStoppedError(self._refusal)
+        if task := asyncio.current_task():
+            self._calls.add(task)
+            task.add_done_callback(self._calls.discard)
+
+    def failed(self, raised: Exception) -> Exception:
+        """Counts a call's failure, and gives the error to show its caller."""
+        error = presentable(raised)
+        self.metrics.refused(error)
+        return error
+
+    def refuse_calls(self) -> None:
+        self._refusal = "the server is shutting down"
+
+    async def calls_ended(self) -> None:
+        while self._calls:
+            await asyncio.wait(self._calls)
+
+
+def _digest(key: str) -> bytes:
+    """Digests are compared, so that the time does not tell a key's length either."""
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()

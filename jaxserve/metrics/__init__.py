@@ -1,0 +1,1 @@
+"""The server's metrics: recorded once by whichever process sees them, and shown under each server's names."""
