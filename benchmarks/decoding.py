@@ -1,4 +1,4 @@
-"""What grammars and drafts cost a step. `docs/decoding.md` gives the method.
+"""What grammars and drafts cost a step. `docs/grammars.md` and `docs/speculation.md` give the method.
 
     python benchmarks/decoding.py [--model FOLDER] [--method draft_model --draft-model FOLDER]
 

@@ -12,11 +12,13 @@ from tests.checkpoints import write_tiny_llama
 from tests.conftest import SMOLLM
 
 ROOT = Path(__file__).parents[1]
+PAGES = ("library", "architecture", "decoding", "grammars", "speculation")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/architecture.md", "docs/decoding.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples_run(page, tmp_path):
-    model = f'"{write_tiny_llama(tmp_path)}", kv_cache_tokens=512, max_num_batched_tokens=2'
+    tokens = 8 if "speculation" in page else 2  # drafts need room
+    model = f'"{write_tiny_llama(tmp_path)}", kv_cache_tokens=512, max_num_batched_tokens={tokens}'
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:

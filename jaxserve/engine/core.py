@@ -135,10 +135,11 @@ class Engine:
         self._runner = self._pending = None
 
     def _release_guided(self) -> list[Event]:
-        ready, refused = self._grammars.release(idle=not (self._pending or self._state.num_waiting))
+        ready, refused = self._grammars.release(idle=not (self._state.num_running or self._state.num_waiting))
         if ready:
             self._state = submit_any(self._state, ready)
-        self.abort(event.request_id for event in refused)
+        if refused:
+            self.abort(event.request_id for event in refused)
         return refused
 
     def _commit(self, runner: Runner, launched: Launched) -> list[Event]:

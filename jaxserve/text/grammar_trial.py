@@ -57,8 +57,8 @@ def main() -> int:
     threading.stack_size(_STACK_BYTES)
     try:
         answer, status = ThreadPoolExecutor(1).submit(translate, field, sys.stdin.buffer.read().decode()).result(), 0
-    except ValueError as error:
-        answer, status = str(error), 1
+    except BaseException as error:  # a panic in Rust is no Exception
+        answer, status = str(error) or type(error).__name__, 1
     sys.stdout.buffer.write(answer.encode(errors="replace"))
     return status
 

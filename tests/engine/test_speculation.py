@@ -200,10 +200,15 @@ def test_trained_heads_have_exactly_their_right_guesses_accepted(tiny_folder, tm
                 assert depth == max(size for size in range(4) if right[:size] in paths[: drafted + 1])
                 made, taken = made + len(events), taken | {right[:depth]}
             assert len(steps) < 20 and any(1 in path for path in taken)
-        if layout != "speculators":
+        # None of these changes the greedy text, but each samples a tree in its own way.
+        ways = {"eagle": [{}], "medusa": [{"presence_penalty": 1e-6}, {"no_repeat_ngram_size": 9}, {"regex": "(?s).*"}]}
+        if layout in ways:
             with preempting(llm):
-                results = llm.generate([PROMPT] * 5, [greedy(presence_penalty=1e-6 * (row % 2)) for row in range(5)])
-            assert [result.outputs[0].token_ids for result in results] == [GREEDY] * 5 and accepted(results)
+                results = llm.generate([PROMPT] * 6, [greedy(**way) for way in (ways[layout] * 6)[:6]])
+            assert [result.outputs[0].token_ids for result in results] == [GREEDY] * 6 and accepted(results)
+            for way in ways[layout]:
+                (output,) = llm.generate(PROMPT, greedy(**way))[0].outputs
+                assert output.token_ids == GREEDY and output.num_accepted_tokens > 12
 
 
 def test_lookahead_finds_the_models_own_repeats(tiny_folder, tmp_path):

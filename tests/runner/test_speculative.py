@@ -106,6 +106,13 @@ def test_bad_drafts_are_refused(tiny, fields, reason):
         llm.generate([5], SamplingParams(**fields))
 
 
+def test_a_config_that_would_make_no_drafts_is_not_taken_in_silence(tiny, caplog):
+    with pytest.raises(InvalidInputError, match="needs a max_num_batched_tokens of at least 21"):
+        LLM(tiny, max_num_batched_tokens=8, speculative_config=NGRAM | {"method": "lookahead"})
+    LLM(tiny, kv_cache_tokens=64, speculative_config={"model": tiny, "num_speculative_tokens": 1}).close()
+    assert "few or none will be made" in caplog.text
+
+
 def test_medusas_other_layouts_give_the_same_heads(tiny, tmp_path):
     folder = heads.write_medusa(tmp_path / "own", Dense(tiny), TEXT, 2, 2)
     tensors, model = load_file(folder / "medusa_lm_head.safetensors"), open_model(tiny).load()

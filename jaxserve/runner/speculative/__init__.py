@@ -1,1 +1,1 @@
-"""Speculation: proposers guess a tree of tokens for each row, and one verifier keeps those that the model agrees with."""
+"""Proposers guess a tree of tokens for each row, and one verifier keeps those that the model agrees with."""

@@ -1,7 +1,8 @@
 """Lookahead decoding (Fu et al., 2024): the model makes its own drafts, by Jacobi iteration over a window of guesses.
 
 The window has `depth` levels, one from each of the last steps. Its columns are n-grams, which go into the row's pool;
-those that start with the row's last token are its candidates. Window and candidates are branches of one tree.
+those that start with the row's last token are its candidates. Window and candidates are branches of one tree. Both
+window and pool start from the end of the row's own text.
 """
 
 from collections.abc import Iterator
@@ -90,7 +91,9 @@ def _recall(_: None, memory: Memory, trail: Trail, drafts: Drafts, new: Bool[Arr
     roots, new = nodes.root_positions(drafts.ahead)[places, None], new[: len(rows), None, None]
     text = trail.tokens(rows[:, None], roots - jnp.arange(depth * width)[::-1], roots)
     window = jnp.where(new, text.reshape(-1, depth, width), memory.window[rows])
-    pool = jnp.where(new, NO_DRAFT, memory.pool[rows])
+    positions = roots[:, :, None] - jnp.arange(_POOL)[:, None] - jnp.arange(depth + 1)[::-1]
+    grams = jnp.where(positions < 0, NO_DRAFT, trail.tokens(rows[:, None, None], positions, roots[:, :, None]))
+    pool = jnp.where(new, grams, memory.pool[rows])
     fits = pool[:, :, 0] == trail.last[rows, None]
     taken = fits[:, None] & (jnp.cumsum(fits, axis=1)[:, None] == jnp.arange(1, width + 1)[:, None])
     candidates = jnp.take_along_axis(pool[:, :, 1:], taken.argmax(axis=2)[:, :, None], axis=1)

@@ -10,6 +10,7 @@ GPU_RIDGE, CPU_RIDGE = 256, 32
 
 _MEMORY = 0.9  # the weight that a row's record keeps from one step to the next
 _START = 1.4, 0.6  # a new row counts as having had these hits and misses
+_PATIENCE = 5  # times as long for a tree that is used whole, which must run for a while before it has good drafts
 _OVERHEAD = 0.01  # of a step, for verifying at all
 _PROBE_SHARE = 0.01  # of the time, for finding out whether drafts have become worth making again
 _LEAST_PROBE_GAP = 12  # steps
@@ -25,15 +26,16 @@ class Pace:
         deepest = np.maximum.accumulate(tree.depths)
         self._costs = _OVERHEAD + level_cost * (deepest[1:] > deepest[:-1])
         self._probe_gap = max(_LEAST_PROBE_GAP, round((level_cost + _OVERHEAD) / _PROBE_SHARE))
-        self._steps = 0
+        self._steps, self._patience = 0, _PATIENCE if whole else 1
 
     def admit(self, row: int) -> None:
-        self._tallies[row] = _START
+        self._tallies[row] = np.multiply(_START, self._patience)
 
     def counts(self, rows: Int[np.ndarray, " rows"], tokens: int) -> Int[np.ndarray, " rows"]:
         """For a step that has `tokens` tokens without the drafts. All rows probe in the same step."""
         self._steps += 1
-        self._tallies *= _MEMORY  # also while a row has no drafts, so that one good probe brings them back
+        # Also while a row has no drafts, so that one good probe brings them back.
+        self._tallies *= _MEMORY ** (1 / self._patience)
         hits, misses = self._tallies[rows].T
         rates = hits / (hits + misses + 1e-9)
         load = len(rows) / (self._ridge + tokens)

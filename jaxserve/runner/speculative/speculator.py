@@ -1,5 +1,6 @@
 """Decides which rows of a plan get drafts, gets them from the request or the proposer, and has them verified."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxserve.errors import InvalidInputError
 from jaxserve.params import SamplingParams
 from jaxserve.runner.forward import Samples
 from jaxserve.runner.memory import on_gpu
@@ -27,6 +29,8 @@ from jaxserve.scheduler.lookahead import Wanted
 from jaxserve.scheduler.plan import Plan, Verified
 from jaxserve.speculation import SpeculativeConfig, draft_rows
 
+logger = logging.getLogger("jaxserve")
+
 PROPOSERS: dict[str, type[Proposer]] = {
     "ngram": Ngram,
     "lookahead": Lookahead,
@@ -35,6 +39,7 @@ PROPOSERS: dict[str, type[Proposer]] = {
     "eagle3": Eagle3,
 }
 _GPU_NODES, _CPU_NODES = 256, 64  # in a step: more would be bound by arithmetic, and save nothing
+_DEAREST_LEVEL = 0.75
 
 
 def most_samples(config: SpeculativeConfig | None, max_num_seqs: int) -> int:
@@ -49,6 +54,16 @@ def most_samples(config: SpeculativeConfig | None, max_num_seqs: int) -> int:
     return max(max_num_seqs, min(max_num_seqs * len(tree), _GPU_NODES if on_gpu() else _CPU_NODES))
 
 
+def _check_use(proposer: Proposer, max_tokens: int) -> None:
+    if max_tokens < (least := len(proposer.tree) if proposer.whole else 2):
+        raise InvalidInputError(f"this speculative_config needs a max_num_batched_tokens of at least {least}")
+    if proposer.level_cost > _DEAREST_LEVEL:
+        logger.warning(
+            "The model of speculative_config takes %.0f%% of a step for a draft, so few or none will be made",
+            100 * proposer.level_cost,
+        )
+
+
 class Speculator:
     """With no proposer, it still verifies the drafts that requests bring."""
 
@@ -59,7 +74,8 @@ class Speculator:
         self._given: dict[int, SamplingParams] = {}  # by row, until its first sample
         self._due: dict[int, SamplingParams] = {}  # those of the current plan
         self._since = np.zeros(max_rows, np.int64)  # the plan that admitted each row
-        self._sampled, self._beams = np.zeros((2, max_rows), bool)  # once it has been, its last token is on the device
+        self._sampled = np.zeros(max_rows, bool)  # since its admission, so that its last token is on the device
+        self._beams = np.zeros(max_rows, bool)
         nothing, self._unsampled, zeros = (
             jax.device_put(np.full(max_rows, x, np.int32)) for x in (NO_DRAFT, UNUSED, 0)
         )
@@ -68,6 +84,7 @@ class Speculator:
         self.guesses: Guesses | None = None  # the current step's
         self._verify = Program(verify, store, donate=("last",))
         if proposer:
+            _check_use(proposer, max_tokens)
             ridge = pace.GPU_RIDGE if on_gpu() else pace.CPU_RIDGE
             self.pace = pace.Pace(
                 proposer.tree, max_rows, level_cost=proposer.level_cost, ridge=ridge, whole=proposer.whole
@@ -169,11 +186,8 @@ class Speculator:
             else:
                 self._given.pop(row, None)
             if self.proposer:
-                self._since[row], self._sampled[row], self._beams[row] = (
-                    plan.number,
-                    False,
-                    request.params.use_beam_search,
-                )
+                self._since[row], self._sampled[row] = plan.number, False
+                self._beams[row] = request.params.use_beam_search
                 self.pace.admit(row)
 
     def _counts(self, proposer: Proposer, plan: Plan, seqs: np.ndarray, room: int) -> np.ndarray:
