@@ -23,7 +23,8 @@ generate = [COMMAND, "generate", MODEL, CASE["prompt"], "--temperature=0", "--ma
 printed = subprocess.run(generate, check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
 assert CASE["text"].strip() in printed, printed
 
-with subprocess.Popen([COMMAND, "serve", MODEL, "--grpc-port=0", *SMALL], stderr=subprocess.PIPE, text=True) as server:
+serve = [COMMAND, "serve", MODEL, "--port=0", "--grpc-port=0", "--metrics-port=0", *SMALL]
+with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
     try:
         for line in server.stderr:
             sys.stderr.write(line)

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterable, Callable, Iterator, Mapping
 from typing import Annotated, Any, get_type_hints
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from jaxserve import __version__, checks
 from jaxserve.bench.options import LoadOptions, OfflineOptions
@@ -21,7 +22,8 @@ from jaxserve.engine.async_llm import AsyncLLM
 from jaxserve.errors import CheckpointError, EngineStoppedError, GenerationError, InvalidInputError
 from jaxserve.params import DEFAULTS, SamplingParams
 from jaxserve.request import RequestOutput
-from jaxserve.server import control, supervisor
+from jaxserve.server import arguments, supervisor
+from jaxserve.server.log import log_to_stderr
 from jaxserve.server.options import ServerOptions
 
 logger = logging.getLogger("jaxserve")
@@ -42,6 +44,7 @@ _REPEATED_FLAGS = {
 # What only the whole result can show.
 _JSON_ONLY = ("logprobs", "prompt_logprobs", "prompt_logits", "output_logits", "n")
 _SERVER_ONLY = ("skip_tokenizer_init", "max_queued_requests")  # of no use to one text prompt at a time
+_FAILURES = (InvalidInputError, CheckpointError, EngineStoppedError, GenerationError)
 # JAX refuses to start with both set.
 _MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
@@ -74,7 +77,7 @@ def _sampling_flags(*without: str, max_tokens: int) -> Iterator[inspect.Paramete
 
 
 def _command(
-    *groups: Iterator[inspect.Parameter], under: typer.Typer = app, name: str | None = None
+    *groups: Iterator[inspect.Parameter], under: typer.Typer = app, name: str | None = None, **settings: Any
 ) -> Callable[[Callable[..., None]], None]:
     """Registers a command whose `**flags` stands for these groups of flags."""
 
@@ -83,7 +86,7 @@ def _command(
         parameters = [*own, *(parameter for group in groups for parameter in group)]
         function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        under.command(name)(function)
+        under.command(name, **settings)(function)
 
     return register
 
@@ -162,13 +165,37 @@ def _jaxserve(
     ] = False,
 ) -> None:
     """An LLM inference server for NVIDIA GPUs, in JAX and Pallas."""
-    control.log_to_stderr()
+    log_to_stderr()
 
 
-@_command(_flags(ServerOptions), _flags(EngineOptions))
-def serve(model: Model, **flags: Any) -> None:
-    """Serve a model over gRPC and HTTP, with OpenAI's, TGI's and Triton's APIs."""
-    supervisor.serve(_engine_options(model, flags), ServerOptions(**_fields(ServerOptions, flags)))
+class _Serve(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own: dict[str, arguments.Kind] = {
+            name.removeprefix("--"): "switch" if option.is_flag else "list" if option.multiple else "value"
+            for option in self.get_params(ctx)
+            if isinstance(option, TyperOption)
+            for name in (*option.opts, *option.secondary_opts)
+        }
+        args, ctx.meta["variables"] = arguments.translate(args, os.environ, own)
+        return super().parse_args(ctx, args)
+
+
+@_command(_flags(ServerOptions), _flags(EngineOptions), cls=_Serve)
+def serve(context: typer.Context, model: Model, **flags: Any) -> None:
+    """Serve a model over gRPC and HTTP, with OpenAI's, TGI's and Triton's APIs.
+
+    vLLM's flags and --config file, and TGI's flags and variables, are taken too, or refused with advice.
+    """
+    log_to_stderr(as_json=flags["json_output"])
+    if variables := context.meta["variables"]:
+        logger.info("Taken from the environment: %s", ", ".join(variables))
+    try:
+        supervisor.serve(_engine_options(model, flags), ServerOptions(**_fields(ServerOptions, flags)))
+    except _FAILURES as error:
+        if not flags["json_output"]:
+            raise
+        logger.error("%s", error)
+        raise typer.Exit(1) from None
 
 
 @_command(_sampling_flags(max_tokens=128), _flags(EngineOptions, without=_SERVER_ONLY))
@@ -254,6 +281,6 @@ def _complain(error: Exception) -> None:
 def main() -> None:
     try:
         app(prog_name="jaxserve")
-    except (InvalidInputError, CheckpointError, EngineStoppedError, GenerationError) as error:
+    except _FAILURES as error:
         _complain(error)
         sys.exit(1)

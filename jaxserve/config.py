@@ -162,6 +162,7 @@ class EngineStats:
     total_pages: int
     preemptions: int
     compiles_since_ready: int
+    paused_requests: int = 0  # those of the waiting ones that were preempted
     draft_steps: int = 0  # of a row, in which it had drafts
     draft_tokens: int = 0
     accepted_tokens: int = 0

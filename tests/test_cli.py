@@ -13,7 +13,7 @@ from jaxserve.config import EngineOptions
 from jaxserve.server.options import ServerOptions
 from tests.checkpoints import write_tiny_llama
 from tests.server.fake_engine import FAIL, HOLD
-from tests.server.harness import COMMAND, PATIENCE, ROOT, SMALL_ENGINE, environment
+from tests.server.harness import COMMAND, FREE_PORTS, PATIENCE, ROOT, SMALL_ENGINE, environment
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_ctrl_c_stops_cleanly(model):
         (["generate", "a"], "tokenizer.json"),
         (["chat", "--trust-remote-code"], "trust_remote_code"),
         (["serve", "--grpc-port=70000"], "grpc_port"),
-        (["serve", "--grpc-port=0"], "tokenizer.json"),
+        (["serve", *FREE_PORTS], "tokenizer.json"),
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, arguments, named):

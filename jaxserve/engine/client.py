@@ -28,6 +28,7 @@ from jaxserve.engine.loop import (
     Stats,
     Stepped,
     Submit,
+    queue_is_full,
 )
 from jaxserve.engine.progress import Progress
 from jaxserve.engine.transcript import Transcript
@@ -151,7 +152,7 @@ class Stream:
     def _end(self, outcome: str) -> None:
         self._withdraw()
         if self.progress.outcome is None:
-            self.progress.outcome, self.progress.longest_output = outcome, self.progress.tokens // self._transcript.size
+            self.progress.outcome, self.progress.longest_output = outcome, self._transcript.longest_output
             if self._metrics is not None:
                 self._metrics.ended(self.progress)
 
@@ -239,7 +240,7 @@ class EngineClient:
             self._preparing + len(self._streams) + len(self._unread)
             >= self.info.max_num_seqs + self.max_queued_requests
         ):
-            raise self._queue_is_full()
+            raise OverloadedError(queue_is_full(self.max_queued_requests))
         self._preparing += 1
         try:
             return await off_loop_if_long(work, source)
@@ -293,9 +294,6 @@ class EngineClient:
         stream = self._streams[engine_id] = Stream(transcript, progress, withdraw, self._unread, self._metrics)
         return stream
 
-    def _queue_is_full(self) -> OverloadedError:
-        return OverloadedError(f"the queue is full: max_queued_requests is {self.max_queued_requests}")
-
     def _attach(self) -> asyncio.AbstractEventLoop:
         if self._stopped is not None:
             raise EngineStoppedError(self._stopped)
@@ -343,9 +341,9 @@ class EngineClient:
                 case Scheduled(engine_ids, when):
                     for stream in filter(None, map(self._streams.get, engine_ids)):
                         stream.progress.scheduled = stream.progress.scheduled or max(when, stream.progress.queued)
-                case Refused(engine_id):
+                case Refused(engine_id, reason):
                     if refused := self._streams.pop(engine_id, None):
-                        refused.fail(self._queue_is_full())
+                        refused.fail(OverloadedError(reason))
                 case Stats(stats):
                     if not (answer := self._askers.popleft()).done():
                         answer.set_result(stats)
@@ -376,7 +374,7 @@ class EngineClient:
             except Exception as error:  # one request's text must not cost the others their tokens
                 stream.fail(error)
         if self._metrics is not None:
-            self._metrics.stepped(tokens, gaps, accepted)
+            self._metrics.stepped(tokens, gaps, accepted, time.monotonic() - now)
 
     def _begin(self, progress: Progress, event: Event, now: float) -> None:
         progress.first_token, progress.cached_tokens = now, event.num_cached_tokens

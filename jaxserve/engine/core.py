@@ -21,6 +21,7 @@ from jaxserve.runner.launched import Launched
 from jaxserve.runner.programs import compiles_so_far
 from jaxserve.runner.step import Runner
 from jaxserve.scheduler import groups, lookahead
+from jaxserve.scheduler.plan import Plan
 from jaxserve.scheduler.step import commit_scored, submit_any
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -111,6 +112,11 @@ class Engine:
         return events + refused
 
     @property
+    def plan(self) -> Plan | None:
+        """The one that the last step launched."""
+        return self._pending.plan if self._pending else None
+
+    @property
     def busy(self) -> bool:
         return bool(self._pending or self.num_waiting or self._state.num_running)
 
@@ -123,6 +129,7 @@ class Engine:
         return EngineStats(
             running_requests=state.num_running,
             waiting_requests=self.num_waiting,
+            paused_requests=sum(job.num_cached_tokens is not None for job in state.waiting),
             free_pages=state.num_free_pages,
             total_pages=state.limits.num_pages,
             preemptions=state.num_preemptions,

@@ -4,6 +4,7 @@ import contextlib
 import selectors
 import socket
 import struct
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from jaxserve.request import Event, Request
 
 if TYPE_CHECKING:
     from jaxserve.engine.core import Engine
+    from jaxserve.metrics.recorder import Recorder
 
 _LENGTH = struct.Struct("<Q")  # a step's logits may pass 4 GiB
 _READ_BYTES = 1 << 18  # from a client in one step: some 60,000 ids, which take a few milliseconds to hash
@@ -58,6 +60,7 @@ class Refused(Message):
     """The queue had no room for this request."""
 
     request_id: str
+    reason: str
 
 
 class Stats(Message):
@@ -128,14 +131,27 @@ def describe(error: BaseException) -> str:
     return ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
 
 
+def queue_is_full(max_queued_requests: int) -> str:
+    return f"the queue is full: max_queued_requests is {max_queued_requests}"
+
+
 class StepLoop:
     """Steps an engine for the clients at the other ends of `connections`, and waits for none of them.
 
     A client that stops reading submits nothing either, so what piles up for it is bounded by its live requests.
     """
 
-    def __init__(self, engine: "Engine", connections: Sequence[socket.socket], max_queued_requests: int) -> None:
-        self._engine, self._max_queued = engine, max_queued_requests
+    def __init__(
+        self,
+        engine: "Engine",
+        connections: Sequence[socket.socket],
+        max_queued_requests: int,
+        *,
+        max_concurrent_requests: int | None = None,
+        metrics: "Recorder | None" = None,
+    ) -> None:
+        self._engine, self._max_queued, self._max_live = engine, max_queued_requests, max_concurrent_requests
+        self._metrics = metrics
         self._links = [Link(connection, ToLoop) for connection in connections]
         self._owners: dict[str, Link] = {}  # of the live requests
         self._selector = selectors.DefaultSelector()
@@ -149,7 +165,7 @@ class StepLoop:
             try:
                 while self._links:
                     if engine.busy:
-                        self._publish(engine.step())
+                        self._step()
                     if ready := self._selector.select(0 if engine.busy else None):
                         self._attend(ready)
             except BaseException as error:
@@ -159,6 +175,19 @@ class StepLoop:
             finally:
                 for link in self._links:
                     link.socket.close()
+
+    def _step(self) -> None:
+        began = time.monotonic()
+        events = self._engine.step()
+        if self._metrics is not None and (plan := self._engine.plan) is not None:
+            self._metrics.launched(plan, time.monotonic() - began)
+            seated: defaultdict[Link, list[str]] = defaultdict(list)
+            for admission in plan.admitted:
+                if owner := self._owners.get(admission.request.request_id):
+                    seated[owner].append(admission.request.request_id)
+            for link, request_ids in seated.items():
+                self._send(link, Scheduled(request_ids, began))
+        self._publish(events)
 
     def _publish(self, events: list[Event]) -> None:
         owners = self._owners
@@ -208,8 +237,12 @@ class StepLoop:
         room = self._engine.info.max_num_seqs + self._max_queued - len(self._owners)
         if self._engine.num_waiting >= self._max_queued:
             room = 0
+        reason = queue_is_full(self._max_queued)
+        if self._max_live is not None and self._max_live - len(self._owners) < room:
+            room = self._max_live - len(self._owners)
+            reason = f"the server is full: max_concurrent_requests is {self._max_live}"
         for link, request in arrivals[room:]:
-            self._send(link, Refused(request.request_id))
+            self._send(link, Refused(request.request_id, reason))
         if admitted := arrivals[:room]:
             self._owners.update((request.request_id, link) for link, request in admitted)
             self._engine.submit([request for _, request in admitted])

@@ -37,6 +37,10 @@ class Transcript:
         """Those that `take` would give. A ranked group's wait for its end, and any wait for the prompt's scores."""
         return 0 if self._ranked or self._scored < len(self._prompt_token_ids) else self._untaken
 
+    @property
+    def longest_output(self) -> int:
+        return max(choice.generated for choice in self._choices)
+
     def add(self, event: Event) -> bool:
         """True if a stop string has ended the event's choice, which the engine still runs."""
         if self.finished:
@@ -108,7 +112,7 @@ class _Choice:
             )
         self._summed = params.logprobs is not None or is_ranked(params)
         self._stop_reason: int | str | None = None
-        self._generated = self._drafted = self._accepted = 0
+        self.generated = self._drafted = self._accepted = 0
         self._cumulative_logprob = 0.0
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
@@ -116,7 +120,7 @@ class _Choice:
         self._logits: list[bytes] = []
 
     def merit(self) -> float:
-        return self._cumulative_logprob / max(self._generated, 1) ** self._params.length_penalty
+        return self._cumulative_logprob / max(self.generated, 1) ** self._params.length_penalty
 
     def add(self, event: Event) -> None:
         self.finish_reason, self.has_news = event.finish_reason, True
@@ -133,7 +137,7 @@ class _Choice:
 
     def _add_token(self, token: int, event: Event) -> None:
         params = self._params
-        self._generated += 1
+        self.generated += 1
         self._token_ids.append(token)
         if event.logprobs is not None:
             self._cumulative_logprob += event.logprobs[0][1]
@@ -145,7 +149,7 @@ class _Choice:
         if is_end_token and token in (params.stop_token_ids or ()):
             self._stop_reason = token
         if self._stream is not None and (not is_end_token or params.include_stop_str_in_output):
-            self._pieces.append(self._stream.push(token, check_stops=self._generated > params.min_tokens))
+            self._pieces.append(self._stream.push(token, check_stops=self.generated > params.min_tokens))
 
     def take(self, index: int) -> CompletionOutput:
         completion = CompletionOutput(

@@ -1,6 +1,7 @@
 """The errors that only a server has. Each protocol gives them, and those of `jaxserve.errors`, a form of its own."""
 
 import logging
+import traceback
 
 from jaxserve.engine.loop import describe
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
@@ -34,7 +35,8 @@ def presentable(error: Exception) -> Exception:
         error, InvalidInputError | OverloadedError | EngineStoppedError | GenerationError | UnauthorizedError
     ):
         return error
-    logger.error("A call failed", exc_info=error)
+    frames = "".join(traceback.format_tb(error.__traceback__))  # and not the message, which may quote a prompt
+    logger.error("A call failed with %s. Traceback:\n%s", type(error).__name__, frames.rstrip())
     return GenerationError(describe(error))
 
 

@@ -1,5 +1,6 @@
 """The HTTP server that the protocols add their routes to. It checks the key, and turns errors into replies."""
 
+import contextlib
 import logging
 import socket
 import ssl
@@ -22,6 +23,7 @@ type ErrorReply = Callable[[Exception], web.Response]
 type Claim = Callable[[Collection[str]], bool]
 
 _BACKLOG = 1 << 14  # the kernel lowers it to its own limit
+_UNSENT_BYTES = 1 << 17
 _KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep an idle connection, so that they are the ones to close it
 _FAREWELL_SECONDS = 1.0  # for the last replies to reach their callers
 
@@ -134,4 +136,7 @@ def _listener(address: tuple[str, int]) -> socket.socket:
     listener = socket.create_server(address, family=family, reuse_port=True, dualstack_ipv6=address[0] == "::")
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it: Linux drops one whose peer takes no more data
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, bodies.PATIENCE_SECONDS * 1000)
+    # Or the kernel would take megabytes for a client that does not read, and its request would run on.
+    with contextlib.suppress(OSError):  # some sandboxes lack it
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener

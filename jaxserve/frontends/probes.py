@@ -1,10 +1,13 @@
 """The routes for orchestrators and monitoring. They need no key."""
 
+import asyncio
+
 from aiohttp import web
 
 from jaxserve.frontends.bodies import json_response
 from jaxserve.frontends.http import HttpServer
 from jaxserve.frontends.serving import Serving
+from jaxserve.metrics import gpu, names
 
 
 def mount(serving: Serving, http: HttpServer) -> None:
@@ -16,6 +19,13 @@ def mount(serving: Serving, http: HttpServer) -> None:
             return web.Response()
         return json_response({"error": "unhealthy", "error_type": "healthcheck"}, status=503)  # as TGI words it
 
+    async def metrics(request: web.Request) -> web.Response:
+        cards, client = await asyncio.to_thread(gpu.read_cards), serving.client
+        load = names.Load(serving.model_names[0], serving.engine_options, client.info, await client.stats(), cards)
+        page = names.render(serving.metrics, load).encode(errors="replace")
+        return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    http.add("GET", "/metrics", metrics, _failure, probe=True)
     http.add("GET", "/v2/health/live", live, _failure, probe=True)
     for path in ("/", "/health", "/ping", "/v2/health/ready"):
         http.add("GET", path, ready, _failure, probe=True)

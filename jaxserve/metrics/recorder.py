@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 # Each set has all of vLLM's bounds, so that queries on one `le` carry over.
 _SHORT = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.04, 0.05, 0.06, 0.075, 0.08, 0.1, 0.15, 0.2, 0.25)
 _TOKEN_SECONDS = (*_SHORT, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
-_REQUEST_SECONDS = (0.001, 0.01, 0.03, 0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240)
-_REQUEST_SECONDS += (480, 960, 1920, 7680)  # type: ignore[assignment]
+_LONG = (10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_REQUEST_SECONDS = (0.001, 0.01, 0.03, 0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, *_LONG)
 _SIZES = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 _STEP_SIZES = tuple(2**power for power in range(15))
 
@@ -36,8 +36,8 @@ class Recorder:
         self.failures = {name: Number(table) for name in _FAILURES.values()}
         self.accepted_at = [Number(table) for _ in range(MAX_DRAFTS)]
         self.accepted_lengths = Histogram(table, _SIZES[:4])
-        self.first_token, self.token_gap, self.time_per_token, self.checking = (
-            Histogram(table, _TOKEN_SECONDS) for _ in range(4)
+        self.first_token, self.token_gap, self.time_per_token, self.checking, self.detokenizing = (
+            Histogram(table, _TOKEN_SECONDS) for _ in range(5)
         )
         self.latency, self.queueing, self.inference, self.prefill, self.decode = (
             Histogram(table, _REQUEST_SECONDS) for _ in range(5)
@@ -51,10 +51,13 @@ class Recorder:
         self.prompt_rows, self.decode_rows, self.prefill_tokens = (Number(table) for _ in range(3))  # in the last step
         self.models: dict[str, ModelCalls] = {}
 
-    def model(self, name: str) -> "ModelCalls":
-        """The calls to one of Triton's models. Ask for each while the routes are added, in a fixed order."""
+    def model(self, name: str, *, runs_engine: bool | None = None) -> "ModelCalls":
+        """The calls to one of Triton's models. Ask for each while the routes are added, in a fixed order.
+
+        The engine's load is shown under the model that `runs_engine`.
+        """
         if name not in self.models:
-            self.models[name] = ModelCalls(self._table)
+            self.models[name] = ModelCalls(self._table, name == "tensorrt_llm" if runs_engine is None else runs_engine)
         return self.models[name]
 
     def refused(self, error: Exception) -> None:
@@ -71,9 +74,10 @@ class Recorder:
         self.cached_tokens.add(progress.cached_tokens)
         self.first_token.add(progress.first_token - progress.arrived)
 
-    def stepped(self, tokens: int, gaps: list[float], accepted: list[int]) -> None:
+    def stepped(self, tokens: int, gaps: list[float], accepted: list[int], seconds: float) -> None:
         """Requests that ran in the same two steps have the same gap, so there are few different ones."""
         self.output_tokens.add(tokens)
+        self.detokenizing.add(seconds)
         for gap, times in Counter(gaps).items():
             self.token_gap.add(gap, times)
         for count, times in Counter(accepted).items() if accepted else ():
@@ -98,25 +102,25 @@ class Recorder:
         if progress.params.max_tokens is not None:
             self.max_tokens.add(progress.params.max_tokens)
 
-    def launched(self, plan: "Plan | None", seconds: float) -> None:
+    def launched(self, plan: "Plan", seconds: float) -> None:
         """A row with several tokens, or with no sample, is in its prompt."""
-        decoding = 0 if plan is None else int((plan.samples & (plan.counts == 1)).sum())
-        rows, tokens = (0, 0) if plan is None else (plan.num_seqs, plan.num_tokens)
+        decoding = int((plan.samples & (plan.counts == 1)).sum())
+        rows, tokens = plan.num_seqs, plan.num_tokens
         self.prompt_rows.set(rows - decoding)
         self.decode_rows.set(decoding)
         self.prefill_tokens.set(tokens - decoding)
-        if rows:
-            self.step_tokens.add(tokens)
-            self.step_rows.add(rows)
-            self.step_seconds["decode" if decoding == rows else "prefill"].add(seconds)
+        self.step_tokens.add(tokens)
+        self.step_rows.add(rows)
+        self.step_seconds["decode" if decoding == rows else "prefill"].add(seconds)
 
 
 class ModelCalls:
     """Times are in seconds. `read()` on any of these gives the whole server's figure."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, runs_engine: bool) -> None:
+        self.runs_engine = runs_engine
         self._last_call, self._last_calls = table.reserve(1)
-        self.successes, self.inferences, self.pending = (Number(table) for _ in range(3))
+        self.successes, self.inferences = Number(table), Number(table)
         self.failures = {reason: Number(table) for reason in ("REJECTED", "CANCELED", "BACKEND", "OTHER")}
         self.success_time, self.failure_time, self.input_time, self.queue_time, self.compute_time, self.output_time = (
             Number(table) for _ in range(6)
@@ -133,17 +137,13 @@ class ModelCalls:
         """Counts the block as one call, which fails if the block raises."""
         call = Call(self)
         self._last_call[0] = time.time()
-        self.pending.add()
         try:
             yield call
         except BaseException as error:
             self.failures[_reason(error)].add()
             self.failure_time.add(time.monotonic() - call.arrived)
             raise
-        else:
-            self._succeeded(call, time.monotonic())
-        finally:
-            call.responded(count=False)
+        self._succeeded(call, time.monotonic())
 
     def _succeeded(self, call: "Call", now: float) -> None:
         self.successes.add()
@@ -171,13 +171,11 @@ class Call:
         self.requests: Sequence[Progress] = ()
         self._unanswered: ModelCalls | None = model
 
-    def responded(self, *, count: bool = True) -> None:
+    def responded(self) -> None:
         """Only the first response is timed, so it may be called with each."""
         if (model := self._unanswered) is not None:
             self._unanswered = None
-            model.pending.add(-1)
-            if count:
-                model.first_response_ms.add(1000 * (time.monotonic() - self.arrived))
+            model.first_response_ms.add(1000 * (time.monotonic() - self.arrived))
 
 
 def _reason(error: BaseException) -> str:

@@ -16,6 +16,7 @@ import msgspec
 from jaxserve.config import EngineInfo, EngineOptions
 from jaxserve.engine.loop import Failed, Link, Message, describe
 from jaxserve.errors import CheckpointError, InvalidInputError
+from jaxserve.server.log import log_to_stderr
 from jaxserve.server.options import ServerOptions
 from jaxserve.server.ports import Addresses
 
@@ -49,20 +50,16 @@ class Loaded(Message):
     info: EngineInfo
 
 
+class Listening(Message):
+    """A front end answers probes."""
+
+
 class Ready(Message):
     pass
 
 
 type Order = Start | Loaded | Drain | Halt
-type Report = Loaded | Ready | Failed
-
-
-def log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+type Report = Listening | Loaded | Ready | Failed
 
 
 class Supervisor:
@@ -91,6 +88,7 @@ def run_process(main: Callable[[Supervisor, Start, list[socket.socket]], None]) 
     supervisor, status = Supervisor(int(sys.argv[1])), 1
     try:
         if isinstance(start := supervisor.next_order(), Start):
+            log_to_stderr(as_json=start.server.json_output)
             main(supervisor, start, [socket.socket(fileno=number) for number in start.descriptors])
         status = 0
     except (InvalidInputError, CheckpointError) as error:

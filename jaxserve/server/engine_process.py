@@ -9,6 +9,8 @@ import time
 
 from jaxserve.engine import intake
 from jaxserve.engine.loop import StepLoop
+from jaxserve.metrics.recorder import Recorder
+from jaxserve.metrics.table import Table
 from jaxserve.server.control import Loaded, Start, Supervisor, run_process
 
 logger = logging.getLogger("jaxserve")
@@ -33,7 +35,8 @@ def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) 
     gc.freeze()
     gc.enable()
     supervisor.report(Loaded(engine.info))
-    StepLoop(engine, front_ends, options.max_queued_requests).run()
+    metrics, most = Recorder(Table(start.metrics, start.number)), start.server.max_concurrent_requests
+    StepLoop(engine, front_ends, options.max_queued_requests, max_concurrent_requests=most, metrics=metrics).run()
     threading.Event().wait()  # the supervisor ends this process, and would take an earlier exit for a failure
 
 

@@ -19,10 +19,11 @@ from jaxserve.frontends import grpc, probes
 from jaxserve.frontends.http import HttpServer
 from jaxserve.frontends.rpc import RpcServer
 from jaxserve.frontends.serving import Serving
+from jaxserve.metrics.log import log_load
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.metrics.table import Table
-from jaxserve.server import tls
-from jaxserve.server.control import Drain, Halt, Loaded, Order, Ready, Start, Supervisor, run_process
+from jaxserve.server import chat_template, tls
+from jaxserve.server.control import Drain, Halt, Listening, Loaded, Order, Ready, Start, Supervisor, run_process
 
 _TEXT_THREADS = 4  # for long prompts; the largest takes about 400 MB while it is tokenised
 
@@ -44,6 +45,8 @@ async def _serve(supervisor: Supervisor, start: Start, engine: socket.socket) ->
     http_tls, grpc_tls = tls.load(start.server)
     metrics = Recorder(Table(start.metrics, start.number))
     serving = Serving(start.server, start.options, intake.tokenizer_for(start.options), metrics)
+    if start.server.chat_template is not None:
+        chat_template.install(start.server.chat_template, intake.require(serving.tokenizer, "chat_template"))
     http, monitoring, rpc = HttpServer(serving), HttpServer(serving), RpcServer(serving)
     probes.mount(serving, http)
     probes.mount(serving, monitoring)
@@ -56,6 +59,7 @@ async def _serve(supervisor: Supervisor, start: Start, engine: socket.socket) ->
     await monitoring.start(start.addresses.metrics, None)
     await rpc.start(str(start.addresses.grpc), grpc_tls)
     gc.freeze()
+    supervisor.report(Listening())
 
     if not isinstance(order := await next_order(), Loaded):
         return
@@ -71,6 +75,8 @@ async def _serve(supervisor: Supervisor, start: Start, engine: socket.socket) ->
     serving.begin(client)
     await rpc.show_health()
     supervisor.report(Ready())
+    if start.number == 1 and not start.server.disable_log_stats:
+        _logging = asyncio.create_task(log_load(metrics, client, start.server.log_stats_interval))  # noqa: RUF006
 
     order = await next_order()
     serving.refuse_calls()

@@ -25,6 +25,7 @@ class ServerOptions(OpenAIOptions):
     chat_template: str | None = option(None, "A Jinja file, or a template itself, in place of the tokenizer's.")
     max_logprobs: int = option(MAX_LOGPROBS, "Most alternatives that a request may ask for at a position.")
     max_request_bytes: int = option(4 << 20, "The largest HTTP body or gRPC message.")
+    max_concurrent_requests: int | None = option(None, "Most requests, running or waiting. More are refused.")
     api_key: list[str] | None = option(None, "Keys, one of which every call must bear.")
     ssl_certfile: str | None = option(None, "A PEM certificate chain, for TLS on the HTTP and gRPC ports.")
     ssl_keyfile: str | None = option(None, "Its private key. Default: in the same file.")
@@ -48,6 +49,8 @@ class ServerOptions(OpenAIOptions):
         checks.number("log_stats_interval", self.log_stats_interval, 0, 86400, above_low=True)
         checks.integer("max_logprobs", self.max_logprobs, 0, MAX_LOGPROBS)
         checks.integer("max_request_bytes", self.max_request_bytes, 1)
+        if self.max_concurrent_requests is not None:
+            checks.integer("max_concurrent_requests", self.max_concurrent_requests, 1)
         if self.api_server_count is not None:
             checks.integer("api_server_count", self.api_server_count, 1, 64)
         for name in self.served_model_name or ():

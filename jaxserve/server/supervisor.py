@@ -19,7 +19,7 @@ from jaxserve.engine.loop import Failed, Link
 from jaxserve.errors import EngineStoppedError
 from jaxserve.metrics.table import Table
 from jaxserve.server import ports
-from jaxserve.server.control import Drain, Halt, Loaded, Ready, Report, Start
+from jaxserve.server.control import Drain, Halt, Listening, Loaded, Ready, Report, Start
 from jaxserve.server.options import ServerOptions
 
 logger = logging.getLogger("jaxserve")
@@ -95,14 +95,15 @@ def serve(options: EngineOptions, server: ServerOptions) -> None:
             processes.append(_Process("engine", "engine_process", start, [ours for ours, _ in pairs]))
             for number, (_, theirs) in enumerate(pairs, 1):
                 processes.append(_Process("front-end", "front_end_process", replace(start, number=number), [theirs]))
-            logger.info("Loading, with %s", places)
             engine, *front_ends = processes
-            started, ready = time.monotonic(), 0
+            started, listening, ready = time.monotonic(), 0, 0
             for report in _reports_until_signal(processes, signals):
                 if isinstance(report, Loaded):
                     grace = _EXIT_SECONDS  # from here on there may be callers to tell
                     for process in front_ends:
                         process.link.send(report)
+                elif isinstance(report, Listening) and (listening := listening + 1) == len(front_ends):
+                    logger.info("Live, and loading the model: %s, gRPC at %s", places, addresses.grpc)
                 elif isinstance(report, Ready) and (ready := ready + 1) == len(front_ends):
                     logger.info(
                         "Ready after %.1f s: %s, gRPC on %s", time.monotonic() - started, places, addresses.grpc

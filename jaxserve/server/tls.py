@@ -1,5 +1,6 @@
 """One certificate for the HTTP and gRPC ports."""
 
+import codecs
 import ssl
 from pathlib import Path
 from typing import NoReturn
@@ -34,7 +35,7 @@ def load(options: ServerOptions) -> tuple[ssl.SSLContext, grpc.ServerCredentials
 
 def _read(name: str, path: str) -> bytes:
     try:
-        return Path(path).read_bytes()
+        return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)  # which OpenSSL skips, and gRPC does not
     except OSError as error:
         raise InvalidInputError(f"{name} {path!r} cannot be read: {error.strerror}") from None
 

@@ -50,6 +50,19 @@ class Tokenizer:
         leading = next((index for index, token in enumerate(ids) if token != self._bos), len(ids))
         return [self._bos, *ids[leading:]] if self._bos is not None and (leading or self._adds_bos) else ids
 
+    def render_chat(self, messages: Sequence[Message], **options: Any) -> str:
+        """A conversation's text. The options are those of `chat.render_chat`."""
+        return render_chat(self._pretrained, messages, **options)
+
+    @property
+    def chat_template(self) -> Any:
+        """Its text, a mapping of names to such texts, or None."""
+        return self._pretrained.chat_template
+
+    @chat_template.setter
+    def chat_template(self, template: str) -> None:
+        self._pretrained.chat_template = template
+
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """The text that a `TextStream` with no prompt gives. Ids that the tokenizer lacks have none."""
         tokens = [checks.integer("each token id", token, 0) for token in ids]

@@ -23,6 +23,8 @@ def release(folder):
 
 
 class Engine:
+    plan = None
+
     def __init__(self, options, tokenizer, *, warm=False):
         self.folder = Path(options.model)
         self.info = EngineInfo(
@@ -43,7 +45,8 @@ class Engine:
             raise MemoryError("the card is full\nand this line is not shown")
         if (self.folder / "stall-start").exists():
             (self.folder / "stalled").touch()
-            time.sleep(600)
+            while not (self.folder / "release").exists():
+                time.sleep(0.02)
 
     @property
     def busy(self):

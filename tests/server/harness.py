@@ -16,6 +16,7 @@ import grpc
 import psutil
 import pytest
 
+from jaxserve.server.foreign_flags import VARIABLES
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
 from tests.server.fake_engine import HOLD
@@ -29,7 +30,11 @@ SMALL_ENGINE = ["--dtype=float32", "--kv-cache-tokens=2048", "--max-num-seqs=4",
 
 def environment(*, fake):
     path = [ROOT / "tests/server/site"] * fake + [ROOT, os.environ.get("PYTHONPATH")]
-    kept = {name: value for name, value in os.environ.items() if not name.endswith("CLIENT_MEM_FRACTION")}
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.endswith("CLIENT_MEM_FRACTION") and name not in VARIABLES
+    }
     return kept | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path))), "HF_HUB_OFFLINE": "1"}
 
 
@@ -62,13 +67,14 @@ def fails(code, detail=""):
 class Server:
     """`jaxserve serve` on free ports, in a process group of its own."""
 
-    def __init__(self, model, *flags, fake=True):
-        self.folder = model
+    def __init__(self, model, *flags, fake=True, variables=None):
+        self.folder, self.tls = model, None
         self.resources = contextlib.ExitStack()
         self.log_path = Path(self.resources.enter_context(tempfile.TemporaryDirectory()), "log")
         with self.log_path.open("w") as log:
             command = [*COMMAND, "serve", str(model), *FREE_PORTS, "--api-server-count=1", *flags]
-            self.process = subprocess.Popen(command, stderr=log, env=environment(fake=fake), process_group=0)
+            env = environment(fake=fake) | (variables or {})
+            self.process = subprocess.Popen(command, stderr=log, env=env, process_group=0)
 
     def __enter__(self):
         return self
@@ -88,32 +94,37 @@ class Server:
         eventually(lambda: "HTTP on" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         self.url, self.metrics_url = re.search(r"HTTP on (\S+), metrics on ([^\s,\"]+)", self.log).groups()
-        return self
-
-    def ready(self):
-        self.loading()
-        eventually(lambda: "gRPC on" in self.log or self.process.poll() is not None)
-        assert self.process.poll() is None, self.log
-        self.address = re.search(r'gRPC on ([^\s"]+)', self.log)[1]
+        self.address = re.search(r'gRPC (?:at|on) ([^\s"]+)', self.log)[1]
         self.channel = self.connect()
         self.stub = InferenceStub(self.channel)
         return self
+
+    def ready(self):
+        eventually(lambda: "Ready after" in self.log or self.process.poll() is not None)
+        return self.loading()
 
     def connect(self, *options):
         """A new connection, which may reach any of the front ends."""
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), *options]
         return self.resources.enter_context(grpc.insecure_channel(self.address, options))
 
-    def http(self, path, body=None, *, method=None, headers=None, tls=None):
+    def http(self, path, body=None, *, method=None, headers=None):
         """The reply, unread and whatever its status, on a new connection. A body that is not bytes is sent as JSON."""
         place = self.url.partition("://")[2]
         connection = (
-            HTTPSConnection(place, timeout=PATIENCE, context=tls) if tls else HTTPConnection(place, timeout=PATIENCE)
+            HTTPSConnection(place, timeout=PATIENCE, context=self.tls)
+            if self.tls
+            else HTTPConnection(place, timeout=PATIENCE)
         )
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", "Connection": "close", **(headers or {})}
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
         return connection.getresponse()
+
+    def metrics(self):
+        """Each sample's value, by its name and labels as they are written."""
+        lines = self.http("/metrics").read().decode().splitlines()
+        return {key: float(value) for key, _, value in (line.rpartition(" ") for line in lines if line[0] != "#")}
 
     def stats(self):
         return self.stub.Info(pb.InfoRequest(), timeout=PATIENCE).stats

@@ -1,0 +1,138 @@
+"""What each flag of vLLM, Aphrodite, TGI's launcher and Triton means here, if jaxserve has none of its name."""
+
+from fnmatch import fnmatchcase
+
+MODEL = "model"  # stands for the command's argument
+
+RENAMED = {
+    # vLLM and Aphrodite
+    "-q": "quantization",
+    "api-keys": "api-key",
+    "shutdown-timeout": "drain-timeout",
+    # TGI
+    "model-id": MODEL,
+    "hostname": "host",
+    "-p": "port",
+    "prometheus-port": "metrics-port",
+    "graceful-termination-timeout": "drain-timeout",
+    "-g": "drain-timeout",
+    "quantize": "quantization",
+    "max-input-length": "max-input-tokens",
+    "max-total-tokens": "max-model-len",
+    "max-batch-prefill-tokens": "max-num-batched-tokens",
+    "max-batch-total-tokens": "kv-cache-tokens",
+    "max-batch-size": "max-num-seqs",
+    "payload-limit": "max-request-bytes",
+    "cors-allow-origin": "allowed-origins",
+    "validation-workers": "api-server-count",
+    "huggingface-hub-cache": "download-dir",
+    "weights-cache-override": "download-dir",
+    # Triton
+    "http-port": "port",
+    "model-store": "model-repository",
+    "exit-timeout-secs": "drain-timeout",
+}
+
+RESPELT = {("quantization", "eetq"): "int8", ("kv-cache-dtype", "fp8_e4m3fn"): "fp8_e4m3"}
+
+# These ask for what jaxserve always does: switches, and the values of other flags.
+ALWAYS_ON = (
+    *("enable-chunked-prefill", "async-scheduling", "no-enforce-eager", "no-trust-remote-code", "disable-fastapi-docs"),
+    *("disable-log-requests", "no-enable-log-requests", "disable-uvicorn-access-log", "enable-prefill-logprobs"),
+)
+ALWAYS_SO = {
+    **dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"), ("1",)),
+    **dict.fromkeys(("-tp", "-pp", "-dp", "num-shard"), ("1",)),
+    **dict.fromkeys(("swap-space", "cpu-offload-gb"), ("0",)),
+    **dict.fromkeys(("runner", "task"), ("auto", "generate")),
+    **dict.fromkeys(("tokenizer-mode", "chat-template-content-format", "guided-decoding-backend"), ("auto",)),
+    "scheduling-policy": ("fcfs", "priority"),
+    "sharded": ("false",),
+    "usage-stats": ("off",),
+}
+
+# TGI reads each flag of its launcher from a variable too: --max-batch-size from MAX_BATCH_SIZE. Left out are
+# MASTER_ADDR, MASTER_PORT, NGROK_AUTHTOKEN and HUGGINGFACE_HUB_CACHE, which are set for other programs.
+_WITH_VARIABLES = """
+    model-id revision validation-workers sharded num-shard quantize speculate dtype kv-cache-dtype trust-remote-code
+    max-concurrent-requests max-best-of max-stop-sequences max-top-n-tokens max-input-tokens max-input-length
+    max-total-tokens waiting-served-ratio max-batch-prefill-tokens max-batch-total-tokens max-waiting-tokens
+    max-batch-size cuda-graphs hostname port prometheus-port shard-uds-path weights-cache-override
+    disable-custom-kernels cuda-memory-fraction rope-scaling rope-factor json-output otlp-endpoint otlp-service-name
+    cors-allow-origin api-key watermark-gamma watermark-delta ngrok ngrok-edge tokenizer-config-path
+    disable-grammar-support max-client-batch-size lora-adapters usage-stats payload-limit enable-prefill-logprobs
+    graceful-termination-timeout
+"""
+VARIABLES = {"VLLM_API_KEY": "api-key", "APHRODITE_API_KEY": "api-key"}
+VARIABLES |= {name.upper().replace("-", "_"): name for name in _WITH_VARIABLES.split()}
+
+# Each piece of advice, with the patterns of its flags. The first match counts.
+_ADVICE = {
+    "a server uses one card; run one for each card, behind a load balancer": (
+        "*-parallel* -tp -pp -dp* -dcp -pcp num-shard sharded master-* nnodes node-rank distributed-* ray-* "
+        "*all-reduce worker-* headless *eplb* all2all-* expert-* enable-dbo dbo-* *nccl* cp-* dcp-*"
+    ),
+    "merge the adapter into the model's weights, and serve that": "*lora* *prompt-adapter*",
+    "give --speculative-config, with a method and num_speculative_tokens": (
+        "speculative-* num-speculative-* ngram-* spec-* num-lookahead-slots"
+    ),
+    "steps are always compiled, for sizes up to --max-num-batched-tokens; --compile-cache-dir shortens the start": (
+        "enforce-eager *cuda-graph* *cudagraph* compilation-config* -O* -cc* optimization-level max-seq-len-to-capture"
+    ),
+    "set rope_scaling and the rest in the config.json of a copy of the model": (
+        "rope-* hf-overrides* hf-config-path config-format model-impl disable-sliding-window"
+    ),
+    "prompts are always computed in chunks beside running requests; --max-num-batched-tokens sets their size": (
+        "*chunked-* waiting-served-ratio max-waiting-tokens *partial-prefills long-prefill-* *scheduler-* "
+        "no-async-scheduling stream-interval preemption-mode"
+    ),
+    "requests run by their priority, then by arrival; see --batch-scheduler-policy": "scheduling-policy",
+    "the cache stays on the card; size it with --kv-cache-tokens, --gpu-memory-utilization and --kv-cache-dtype": (
+        "swap-space kv-* *kv-scales *kv-cache-manager *mamba* prefix-caching-* pinned-memory-* cuda-memory-pool-*"
+    ),
+    "the weights stay on the card; --quantization makes them smaller": "*offload* *sleep-mode",
+    "--attention-backend chooses the kernels": "attention-* *cascade-attn override-attention-* *flashinfer* moe-*",
+    "give each request a seed": "seed",
+    "--tokenizer names another tokenizer, and --chat-template another template": (
+        "tokenizer-* chat-template-* max-chat-* tokens-only"
+    ),
+    "grammars are always available, and compiled by llguidance; remove it": (
+        "guided-* structured-outputs-* disable-grammar-support"
+    ),
+    "--tool-call-parser and --reasoning-parser choose among the built-in parsers": (
+        "tool-* *reasoning* exclude-tools-*"
+    ),
+    "--logits-processors names the functions that requests may use": "logits-processor*",
+    "set the HF_TOKEN variable": "hf-token",
+    "--load-format, --revision and --download-dir say how weights are loaded": (
+        "model-loader-* safetensors-* ignore-patterns pt-load-* *tqdm* code-revision"
+    ),
+    "only text generation with Llama models is served": (
+        "runner task convert *pooler* *-mm-* mm-* *-media-* media-* video-* *prompt-embeds io-processor-* ec-* "
+        "language-model-only launch-kobold-api"
+    ),
+    "there are no traces; scrape /metrics": "otlp-* *-traces trace-* *-metrics* metrics-* profiler-* *load-tracking",
+    "no request is logged; --json-output, --log-stats-interval and --disable-log-stats shape the log": (
+        "*log-* *-log *-logging* uvicorn-*"
+    ),
+    "nothing is reported to anyone; remove it": "usage-stats",
+    "--ssl-certfile, --ssl-keyfile, --ssl-ca-certs and --ssl-cert-reqs set up TLS; restart to renew a certificate": (
+        "*ssl* grpc-server-* grpc-root-cert"
+    ),
+    "listen with --host and --port, and put a reverse proxy in front for the rest": (
+        "uds ngrok* middleware h11-* *request-id-headers *frontend-multiprocessing http-* grpc-* allow-http allow-grpc"
+    ),
+    "ask for usage in each request's stream_options": "enable-force-include-usage",
+    "the watermark's share is 0.5 and its bias 2; remove it": "watermark-*",
+    "CUDA_VISIBLE_DEVICES and JAX_PLATFORMS choose the device": "device",
+    "`jaxserve --version` gives the version, and the log names the card and the kernels": "env -e version -V",
+    "every model of --model-repository is loaded at the start, and stays": (
+        "model-control-mode load-model strict-* repository-* backend-* *auto-complete-config exit-on-error"
+    ),
+}
+
+
+def advice(name: str) -> str | None:
+    """What to use in place of a flag, named without its two dashes."""
+    matching = (text for text, patterns in _ADVICE.items() if any(fnmatchcase(name, one) for one in patterns.split()))
+    return next(matching, None)

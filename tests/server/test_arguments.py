@@ -1,0 +1,143 @@
+"""Other servers' command lines and variables, as far as the options that the server would start with."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from jaxserve import cli
+from jaxserve.errors import InvalidInputError
+from jaxserve.server import foreign_flags, supervisor
+
+NO_VARIABLES = dict.fromkeys([*foreign_flags.VARIABLES, "XLA_CLIENT_MEM_FRACTION"])
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    def run(line, *words, **variables):
+        started = []
+        monkeypatch.setattr(supervisor, "serve", lambda *options: started.append(vars(options[0]) | vars(options[1])))
+        monkeypatch.setattr(cli, "log_to_stderr", lambda **_: None)
+        words = ["serve", *line.split(), *map(str, words)]
+        done = CliRunner().invoke(cli.app, words, env=NO_VARIABLES | variables, catch_exceptions=False)
+        return started[0] if started else done
+
+    return run
+
+
+def has(options, **wanted):
+    assert {name: options[name] for name in wanted} == wanted
+
+
+def test_a_command_line_of_vllm(serve):
+    options = serve(
+        "m --served-model-name a b --api-key k1 k2 --max_model_len 8K --max-num-batched-tokens=1.5k -tp 1 -q fp8 "
+        "--enable-chunked-prefill --no-enable-prefix-caching --block-size 32 --num-gpu-blocks-override 10 "
+        '--allowed-origins ["https://a.test","https://b.test"] --max-logprobs 5 --disable-log-requests'
+    )
+    has(options, model="m", served_model_name=["a", "b"], api_key=["k1", "k2"], quantization="fp8", max_logprobs=5)
+    has(options, max_model_len=8192, max_num_batched_tokens=1500, enable_prefix_caching=False, kv_cache_tokens=320)
+    has(options, allowed_origins=["https://a.test", "https://b.test"])
+    has(serve("--served-model-name a b --model m --max-model-len -1"), model="m", max_model_len=None)
+    has(serve("--api-key k m"), model="m", api_key=["k"])
+
+
+TGI = {
+    "model-id": "m",
+    "hostname": "0.0.0.0",
+    "port": "80",
+    "quantize": "eetq",
+    "kv-cache-dtype": "fp8_e4m3fn",
+    "speculate": "3",
+    "max-total-tokens": "2048",
+    "max-batch-prefill-tokens": "512",
+    "max-batch-total-tokens": "8192",
+    "max-batch-size": "7",
+    "max-concurrent-requests": "128",
+    "cuda-memory-fraction": "0.5",
+    "payload-limit": "2000000",
+    "cors-allow-origin": "https://a.test",
+    "graceful-termination-timeout": "90",
+    "api-key": "k",
+    "num-shard": "1",
+    "sharded": "false",
+}
+
+
+def test_tgi_flags_and_their_variables_mean_the_same(serve):
+    options = serve(" ".join(f"--{name} {value}" for name, value in TGI.items()), "--json-output")
+    variables = {name.upper().replace("-", "_"): value for name, value in TGI.items()}
+    assert serve("", **variables, JSON_OUTPUT="true", TRUST_REMOTE_CODE="false", NGROK="false") == options
+    has(options, model="m", host="0.0.0.0", port=80, quantization="int8", kv_cache_dtype="fp8_e4m3", api_key=["k"])
+    has(options, max_model_len=2048, max_num_batched_tokens=512, kv_cache_tokens=8192, max_num_seqs=7, json_output=True)
+    has(
+        options, gpu_memory_utilization=0.45, max_request_bytes=2_000_000, drain_timeout=90, max_concurrent_requests=128
+    )
+    assert (options["speculative_config"].method, options["speculative_config"].num_speculative_tokens) == ("ngram", 3)
+
+
+def test_variables_of_shells_and_kubernetes_are_not_taken_for_tgis(serve):
+    others = {"HOSTNAME": "pod-7", "PROMETHEUS_PORT": "tcp://192.0.2.1:9090", "API_KEY": "", "MASTER_PORT": "1"}
+    assert serve("m", **others) == serve("m")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_flags_win_over_the_file_and_the_file_over_variables(serve, tmp_path, encoding, newline):
+    lines = ["model: m", "port: 1", "max_num_seqs: 2", "served-model-name: [a, é]", "enable-prefix-caching: false"]
+    lines += ["enforce-eager: false", "speculative-config:", "  method: ngram", "  num_speculative_tokens: 2"]
+    (tmp_path / "c.yaml").write_text("\n".join(lines), encoding, newline=newline)
+    options = serve("--port 5 --api-key k --config", tmp_path / "c.yaml", PORT="9", MAX_BATCH_SIZE="9", API_KEY="old")
+    has(options, model="m", port=5, max_num_seqs=2, served_model_name=["a", "é"], enable_prefix_caching=False)
+    has(options, api_key=["k"])
+    assert options["speculative_config"].num_speculative_tokens == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [("a: [", "not valid YAML"), ("- a", "must map"), ("a: &x 1\nb: *x", "aliases"), ("prot: 1", "'prot' in")],
+)
+def test_a_bad_file_is_named(serve, tmp_path, text, named):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InvalidInputError, match=named):
+        serve("m --config", tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("--tensor-parallel-size 2", "--tensor-parallel-size 2 is not supported: .* one for each card"),
+        ("--enforce-eager", "--enforce-eager is not supported: .*--compile-cache-dir"),
+        ("--no-enable-chunked-prefill", "--max-num-batched-tokens"),
+        ("--lora-modules a=b c=d", "merge the adapter"),
+        ("--seed 0", "each request a seed"),
+        ("--swap-space 4", "--kv-cache-tokens"),
+        ("--waiting-served-ratio 1.2", "--max-num-batched-tokens"),
+        ("--otlp-endpoint x", "/metrics"),
+        ("--quantize awq", "int4_g128"),
+        ("--speculate many", "--speculate must be an integer"),
+        ("--max-logprobs 21", "from 0 to 20"),
+        ("--allowed-origins []", "JSON list"),
+        ("--api-key= ", "not empty"),
+        ("--api-key --port 1", "needs a value"),
+        ("--ssl-keyfile k", "need ssl_certfile"),
+        ("--ssl-certfile c --ssl-ca-certs a", "ssl_cert_reqs 2"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_with_advice(serve, line, advice):
+    with pytest.raises(InvalidInputError, match=advice):
+        serve(f"m {line}")
+
+
+def test_every_variable_of_tgi_is_taken_or_refused_with_advice(serve):
+    own = set(serve("--help").output.split())
+    for name in foreign_flags.VARIABLES.values():
+        converted = name in ("speculate", "cuda-memory-fraction", "disable-custom-kernels", "model-id")
+        taken = converted or name in foreign_flags.ALWAYS_ON or f"--{foreign_flags.RENAMED.get(name, name)}" in own
+        assert taken or foreign_flags.advice(name), name
+    with pytest.raises(InvalidInputError, match="the variable NUM_SHARD 4 is not supported"):
+        serve("m", NUM_SHARD="4")
+
+
+def test_an_unknown_flag_is_a_usage_error(serve):
+    done = serve("m --prot 1", json.dumps({}))
+    assert done.exit_code == 2 and "--prot" in done.output
