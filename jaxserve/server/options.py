@@ -7,11 +7,12 @@ from jaxserve import checks
 from jaxserve.config import option
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.openai.options import OpenAIOptions
+from jaxserve.frontends.tgi.options import TgiOptions
 from jaxserve.params import MAX_LOGPROBS
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions(OpenAIOptions):
+class ServerOptions(OpenAIOptions, TgiOptions):
     """Every field is a flag of `jaxserve serve`."""
 
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for every one.")
