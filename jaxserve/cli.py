@@ -190,7 +190,13 @@ def serve(context: typer.Context, model: Model, **flags: Any) -> None:
     if variables := context.meta["variables"]:
         logger.info("Taken from the environment: %s", ", ".join(variables))
     try:
-        supervisor.serve(_engine_options(model, flags), ServerOptions(**_fields(ServerOptions, flags)))
+        options, server = _engine_options(model, flags), ServerOptions(**_fields(ServerOptions, flags))
+        if server.shard_uds_path:
+            from jaxserve.shard.process import serve_shard  # imports JAX
+
+            serve_shard(options, server)
+        else:
+            supervisor.serve(options, server)
     except _FAILURES as error:
         if not flags["json_output"]:
             raise

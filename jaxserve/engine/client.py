@@ -95,8 +95,9 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        self._end("abort")
+    def close(self, outcome: str = "abort") -> None:
+        """`outcome` is how a request that still runs is counted."""
+        self._end(outcome)
         self._unread.discard(self)
 
     def __aiter__(self) -> Self:

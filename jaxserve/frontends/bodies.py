@@ -22,6 +22,8 @@ _BODY = web.RequestKey("body", bytes)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _LEVEL_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _PIECE = 1 << 16
+# Clients that use `str.splitlines` would cut an event at these.
+_LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
 
 def _plain(value: Any) -> Any:
@@ -120,7 +122,11 @@ class EventStream:
 
     async def send(self, *values: object) -> None:
         """An event for each value, in one write."""
-        await self.response.write(b"".join([b"data: %b\n\n" % encode(value) for value in values]))
+        data = b"".join([b"data: %b\n\n" % encode(value) for value in values])
+        if not data.isascii():
+            for raw, escaped in _LINE_ENDS:
+                data = data.replace(raw, escaped)
+        await self.response.write(data)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if error is not None and (

@@ -13,7 +13,16 @@ from typing import Literal, NamedTuple
 from jaxserve import checks
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
-from jaxserve.server.foreign_flags import ALWAYS_ON, ALWAYS_SO, MODEL, RENAMED, RESPELT, VARIABLES, advice
+from jaxserve.server.foreign_flags import (
+    ALWAYS_ON,
+    ALWAYS_SO,
+    MODEL,
+    RENAMED,
+    RESPELT,
+    SHARD_VARIABLES,
+    VARIABLES,
+    advice,
+)
 
 type Kind = Literal["switch", "value", "list"]
 type Flags = dict[str, list[str]]  # by name with no two dashes; a switch has "true" or "false"
@@ -45,7 +54,8 @@ def translate(arguments: Iterable[str], environment: Mapping[str, str], own: Map
     if "config" in flags:
         flags = reader.config(flags.pop("config")[-1]) | flags
     variables = []
-    for variable, name in VARIABLES.items():
+    is_shard = "shard-uds-path" in flags or environment.get("SHARD_UDS_PATH")  # its router may share its environment
+    for variable, name in (SHARD_VARIABLES if is_shard else VARIABLES).items():
         value = environment.get(variable, "")
         if _is_meant(variable, value) and reader.target(name) not in flags:
             reader.add(flags, name, [value], f"the variable {variable}")

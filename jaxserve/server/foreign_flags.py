@@ -53,18 +53,22 @@ ALWAYS_SO = {
 
 # TGI reads each flag of its launcher from a variable too: --max-batch-size from MAX_BATCH_SIZE. Left out are
 # MASTER_ADDR, MASTER_PORT, NGROK_AUTHTOKEN and HUGGINGFACE_HUB_CACHE, which are set for other programs.
-_WITH_VARIABLES = """
-    model-id revision validation-workers sharded num-shard quantize speculate dtype kv-cache-dtype trust-remote-code
-    max-concurrent-requests max-best-of max-stop-sequences max-top-n-tokens max-input-tokens max-input-length
-    max-total-tokens waiting-served-ratio max-batch-prefill-tokens max-batch-total-tokens max-waiting-tokens
-    max-batch-size cuda-graphs hostname port prometheus-port shard-uds-path weights-cache-override
-    disable-custom-kernels cuda-memory-fraction rope-scaling rope-factor json-output otlp-endpoint otlp-service-name
-    cors-allow-origin api-key watermark-gamma watermark-delta ngrok ngrok-edge tokenizer-config-path
-    disable-grammar-support max-client-batch-size lora-adapters usage-stats payload-limit enable-prefill-logprobs
-    graceful-termination-timeout
+_OF_THE_SHARD = """
+    model-id revision sharded num-shard quantize speculate dtype kv-cache-dtype trust-remote-code cuda-graphs
+    shard-uds-path weights-cache-override disable-custom-kernels cuda-memory-fraction rope-scaling rope-factor
+    json-output watermark-gamma watermark-delta lora-adapters
 """
-VARIABLES = {"VLLM_API_KEY": "api-key", "APHRODITE_API_KEY": "api-key"}
-VARIABLES |= {name.upper().replace("-", "_"): name for name in _WITH_VARIABLES.split()}
+_OF_THE_ROUTER = """
+    validation-workers max-concurrent-requests max-best-of max-stop-sequences max-top-n-tokens max-input-tokens
+    max-input-length max-total-tokens waiting-served-ratio max-batch-prefill-tokens max-batch-total-tokens
+    max-waiting-tokens max-batch-size hostname port prometheus-port otlp-endpoint otlp-service-name cors-allow-origin
+    api-key ngrok ngrok-edge tokenizer-config-path disable-grammar-support max-client-batch-size usage-stats
+    payload-limit enable-prefill-logprobs graceful-termination-timeout
+"""
+SHARD_VARIABLES, _ROUTER_VARIABLES = (
+    {name.upper().replace("-", "_"): name for name in names.split()} for names in (_OF_THE_SHARD, _OF_THE_ROUTER)
+)
+VARIABLES = {"VLLM_API_KEY": "api-key", "APHRODITE_API_KEY": "api-key", **SHARD_VARIABLES, **_ROUTER_VARIABLES}
 
 # Each piece of advice, with the patterns of its flags. The first match counts.
 _ADVICE = {
@@ -96,9 +100,7 @@ _ADVICE = {
     "--tokenizer names another tokenizer, and --chat-template another template": (
         "tokenizer-* chat-template-* max-chat-* tokens-only"
     ),
-    "grammars are always available, and compiled by llguidance; remove it": (
-        "guided-* structured-outputs-* disable-grammar-support"
-    ),
+    "grammars are always available, and compiled by llguidance; remove it": "guided-* structured-outputs-*",
     "--tool-call-parser and --reasoning-parser choose among the built-in parsers": (
         "tool-* *reasoning* exclude-tools-*"
     ),
@@ -123,7 +125,6 @@ _ADVICE = {
         "uds ngrok* middleware h11-* *request-id-headers *frontend-multiprocessing http-* grpc-* allow-http allow-grpc"
     ),
     "ask for usage in each request's stream_options": "enable-force-include-usage",
-    "the watermark's share is 0.5 and its bias 2; remove it": "watermark-*",
     "CUDA_VISIBLE_DEVICES and JAX_PLATFORMS choose the device": "device",
     "`jaxserve --version` gives the version, and the log names the card and the kernels": "env -e version -V",
     "every model of --model-repository is loaded at the start, and stays": (

@@ -1,13 +1,18 @@
 """Other servers' command lines and variables, as far as the options that the server would start with."""
 
 import json
+import re
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from jaxserve import cli
+from jaxserve.config import flag
 from jaxserve.errors import InvalidInputError
 from jaxserve.server import foreign_flags, supervisor
+from jaxserve.server.options import ServerOptions
+from tests.server.harness import ROOT
 
 NO_VARIABLES = dict.fromkeys([*foreign_flags.VARIABLES, "XLA_CLIENT_MEM_FRACTION"])
 
@@ -139,5 +144,25 @@ def test_every_variable_of_tgi_is_taken_or_refused_with_advice(serve):
 
 
 def test_an_unknown_flag_is_a_usage_error(serve):
-    done = serve("m --prot 1", json.dumps({}))
+    done = serve("m --prot 1")
     assert done.exit_code == 2 and "--prot" in done.output
+
+
+def test_the_deployment_examples_use_the_servers_flags_ports_and_probes(serve, echo_server):
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text()
+    _, _, *entry = json.loads(re.search("ENTRYPOINT (.*)", dockerfile)[1])
+    pod = next(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    options = serve("", *entry, *container["args"])
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert ports == {"http": options["port"], "grpc": options["grpc_port"], "metrics": options["metrics_port"]}
+    assert options["compile_cache_dir"].startswith(container["volumeMounts"][0]["mountPath"] + "/")
+    pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert pod["terminationGracePeriodSeconds"] >= pause + options["drain_timeout"] + 10
+    for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+        assert echo_server.http(container[probe]["httpGet"]["path"]).status == 200
+
+
+def test_every_flag_of_the_server_is_in_the_manual():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert not {flag(name) for name in vars(ServerOptions())} - set(re.findall(r"--[a-z-]+", manual))

@@ -173,6 +173,12 @@ def test_bad_input_gets_the_protocols_own_error(echo_server, path):
     assert reply.status in (400, INVALID[path])
 
 
+@each_protocol
+def test_an_event_is_one_line_whatever_its_text(echo_server, path):
+    text = echo_server.http(STREAMS[path], body(path, "\x85\u2028\u2029", tokens=9, stream=True)).read().decode()
+    assert "\\u2028" in text and all(line.startswith("data:") for line in text.splitlines() if line)
+
+
 def test_a_shared_route_is_told_apart_by_its_body(echo_server):
     ours, theirs = (json.load(echo_server.http("/tokenize", {key: "the time"})) for key in ("prompt", "inputs"))
     assert ours["tokens"] == [token["id"] for token in theirs]
