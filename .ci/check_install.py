@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import grpc
@@ -28,15 +29,20 @@ with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
     try:
         for line in server.stderr:
             sys.stderr.write(line)
-            if ready := re.search(r"Ready .*gRPC on (\S+)", line):
+            if ready := re.search(r"Ready .*HTTP on (\S+), .*gRPC on (\S+)", line):
                 break
         else:
             sys.exit("the server ended before it was ready")
         params = pb.SamplingParams(temperature=0, max_tokens=32, ignore_eos=True)
-        with grpc.insecure_channel(ready[1], [("grpc.enable_http_proxy", 0)]) as channel:
+        with grpc.insecure_channel(ready[2], [("grpc.enable_http_proxy", 0)]) as channel:
             request = pb.GenerateRequest(prompt=CASE["prompt"], sampling_params=params)
             reply = InferenceStub(channel).Generate(request, timeout=120)
         assert reply.outputs[0].text == CASE["text"], reply
+        http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        asked = {"prompt": CASE["prompt"], "temperature": 0, "max_tokens": 32, "ignore_eos": True}
+        reply = json.load(http.open(f"{ready[1]}/v1/completions", json.dumps(asked).encode(), 120))
+        assert reply["choices"][0]["text"] == CASE["text"], reply
+        assert b"tgi_request_success 2\n" in http.open(f"{ready[1]}/metrics").read()
     finally:
         server.terminate()
 assert server.returncode == 0, server.returncode

@@ -74,7 +74,8 @@ VARIABLES = {"VLLM_API_KEY": "api-key", "APHRODITE_API_KEY": "api-key", **SHARD_
 _ADVICE = {
     "a server uses one card; run one for each card, behind a load balancer": (
         "*-parallel* -tp -pp -dp* -dcp -pcp num-shard sharded master-* nnodes node-rank distributed-* ray-* "
-        "*all-reduce worker-* headless *eplb* all2all-* expert-* enable-dbo dbo-* *nccl* cp-* dcp-*"
+        "*all-reduce worker-* headless *eplb* all2all-* expert-* enable-dbo dbo-* *nccl* cp-* dcp-* "
+        "dp-* pp-* *-ep *-ep-* *-sp *scale-out *distributed-* headless-* ubatch-* *sharded-sampling *fault-tolerance*"
     ),
     "merge the adapter into the model's weights, and serve that": "*lora* *prompt-adapter*",
     "give --speculative-config, with a method and num_speculative_tokens": (
@@ -88,15 +89,27 @@ _ADVICE = {
     ),
     "prompts are always computed in chunks beside running requests; --max-num-batched-tokens sets their size": (
         "*chunked-* waiting-served-ratio max-waiting-tokens *partial-prefills long-prefill-* *scheduler-* "
-        "no-async-scheduling stream-interval preemption-mode"
+        "*async-scheduling* stream-interval preemption-mode prefill-* *-scheduled-tokens cache-aware-*"
     ),
     "requests run by their priority, then by arrival; see --batch-scheduler-policy": "scheduling-policy",
     "the cache stays on the card; size it with --kv-cache-tokens, --gpu-memory-utilization and --kv-cache-dtype": (
-        "swap-space kv-* *kv-scales *kv-cache-manager *mamba* prefix-caching-* pinned-memory-* cuda-memory-pool-*"
+        "swap-space kv-* *kv-scales *kv-cache-manager *mamba* prefix-* pinned-memory-* cuda-memory-pool-* "
+        "*-kv-* device-memory-* swa-*"
     ),
-    "the weights stay on the card; --quantization makes them smaller": "*offload* *sleep-mode",
-    "--attention-backend chooses the kernels": "attention-* *cascade-attn override-attention-* *flashinfer* moe-*",
-    "give each request a seed": "seed",
+    "the weights stay on the card; --quantization makes them smaller": "*offload* *sleep-* *cumem* weight-transfer-*",
+    "--attention-backend chooses the kernels": (
+        "attention-* *cascade-attn override-attention-* *flashinfer* moe-* kernel-* *kernel ir-op-* linear-backend "
+        "*-prefill-backend *-decode-backend *-topk-backend performance-mode"
+    ),
+    "give each request a seed": "seed use-fp64-gumbel",
+    "give a request logit_bias or bad_words": "masked-token-ids",
+    "--quantization chooses the weights' type": "*quantization*",
+    "--max-num-seqs, --max-queued-requests, --max-concurrent-requests and --max-request-bytes bound the load": (
+        "max-num-queued-* max-num-active-* max-tokenize-*"
+    ),
+    "--api-server-count sets the number of processes that tokenise": "renderer-*",
+    "gRPC is always served, on --grpc-port; remove it": "grpc allow-grpc",
+    "a request to TGI's routes can ask for the watermark": "watermark watermark-config",
     "--tokenizer names another tokenizer, and --chat-template another template": (
         "tokenizer-* chat-template-* max-chat-* tokens-only"
     ),
@@ -107,33 +120,42 @@ _ADVICE = {
     "--logits-processors names the functions that requests may use": "logits-processor*",
     "set the HF_TOKEN variable": "hf-token",
     "--load-format, --revision and --download-dir say how weights are loaded": (
-        "model-loader-* safetensors-* ignore-patterns pt-load-* *tqdm* code-revision"
+        "model-loader-* safetensors-* ignore-patterns pt-load-* *tqdm* code-revision shuffle-* checkpoint-*"
     ),
     "only text generation with Llama models is served": (
         "runner task convert *pooler* *-mm-* mm-* *-media-* media-* video-* *prompt-embeds io-processor-* ec-* "
-        "language-model-only launch-kobold-api"
+        "language-model-only launch-kobold-api encoder-* diffusion-* engram-* *replayssm* *experts *late-interaction "
+        "model-class-* anthropic-* cohere-*"
     ),
-    "there are no traces; scrape /metrics": "otlp-* *-traces trace-* *-metrics* metrics-* profiler-* *load-tracking",
+    "there are no traces; scrape /metrics": (
+        "otlp-* *-traces *trace-* *tracing *-metrics* metrics-* profiler-* *load-tracking *histogram-* jit-monitor-*"
+    ),
     "no request is logged; --json-output, --log-stats-interval and --disable-log-stats shape the log": (
-        "*log-* *-log *-logging* uvicorn-*"
+        "*log-* *-log *logging* uvicorn-*"
     ),
     "nothing is reported to anyone; remove it": "usage-stats",
     "--ssl-certfile, --ssl-keyfile, --ssl-ca-certs and --ssl-cert-reqs set up TLS; restart to renew a certificate": (
         "*ssl* grpc-server-* grpc-root-cert"
     ),
     "listen with --host and --port, and put a reverse proxy in front for the rest": (
-        "uds ngrok* middleware h11-* *request-id-headers *frontend-multiprocessing http-* grpc-* allow-http allow-grpc"
+        "uds ngrok* middleware h11-* *request-id-headers *frontend-multiprocessing http-* grpc-* allow-http sse-*"
     ),
     "ask for usage in each request's stream_options": "enable-force-include-usage",
-    "CUDA_VISIBLE_DEVICES and JAX_PLATFORMS choose the device": "device",
+    "CUDA_VISIBLE_DEVICES and JAX_PLATFORMS choose the device": "device device-ids",
+    "start the server under numactl": "numa-*",
     "`jaxserve --version` gives the version, and the log names the card and the kernels": "env -e version -V",
     "every model of --model-repository is loaded at the start, and stays": (
         "model-control-mode load-model strict-* repository-* backend-* *auto-complete-config exit-on-error"
+    ),
+    "jaxserve has nothing like it; remove it": (
+        "*-config fingerprint-* *-docs *-endpoint *-arena fail-on-* return-sampling-mask"
     ),
 }
 
 
 def advice(name: str) -> str | None:
     """What to use in place of a flag, named without its two dashes."""
-    matching = (text for text, patterns in _ADVICE.items() if any(fnmatchcase(name, one) for one in patterns.split()))
-    return next(matching, None)
+    for text, patterns in _ADVICE.items():
+        if any(fnmatchcase(name.removeprefix("no-"), pattern) for pattern in patterns.split()):
+            return text
+    return None

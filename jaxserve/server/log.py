@@ -19,9 +19,10 @@ def log_to_stderr(*, as_json: bool = False) -> None:
         handler.setFormatter(_Json())
         logging.getLogger().handlers = [handler]  # for the libraries' warnings
         logging.captureWarnings(True)
-        # These two write to stderr by themselves.
+        # These write to stderr by themselves.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
 class _Json(logging.Formatter):

@@ -124,7 +124,7 @@ def test_a_client_that_never_reads_frees_its_pages_and_is_told(echo_server):
 
 def test_a_stream_goes_on_while_a_huge_prompt_is_tokenised(echo_server):
     """The order of the two replies shows it: were the text tokenised in the event loop, its reply would be first."""
-    with sending(echo_server, "/tokenize", {"prompt": "the time of day " * 150_000}) as huge:
+    with sending(echo_server, "/tokenize", {"prompt": "the time of day " * 250_000}) as huge:
         for _ in range(3):
             assert b"[DONE]" in echo_server.http(OPENAI, body(OPENAI, stream=True)).read()
         huge.setblocking(False)
