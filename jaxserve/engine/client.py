@@ -19,6 +19,7 @@ from jaxserve.engine.loop import (
     Abort,
     AbortChoice,
     AskStats,
+    Cancel,
     Failed,
     FromLoop,
     Link,
@@ -201,6 +202,7 @@ class EngineClient:
         self._unsent: dict[str, Submit] = {}  # wait for room in the socket, so that an abort need not wait behind them
         self._unread: set[Stream] = set()  # ended in the engine, but their tokens are still held here
         self._preparing = 0
+        self._on_cancel: Callable[[str], None] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stopped: str | None = None  # the reason
 
@@ -254,6 +256,17 @@ class EngineClient:
         self._askers.append(answer)
         self._send(AskStats())
         return await answer
+
+    async def cancel_elsewhere(self, call_id: str) -> None:
+        """Returns once the step loop has told its other clients."""
+        self._send(Cancel(call_id))
+        await self.stats()
+
+    def hear_cancels(self, listener: Callable[[str], None]) -> None:
+        """`listener` gets the ids that other clients cancel from now on."""
+        self._attach()
+        self._receive()  # an earlier one is not meant for a call that starts now
+        self._on_cancel = listener
 
     def close(self, reason: str) -> None:
         """Fails every open and later call with `reason`. The step loop aborts this client's requests."""
@@ -348,6 +361,8 @@ class EngineClient:
                 case Stats(stats):
                     if not (answer := self._askers.popleft()).done():
                         answer.set_result(stats)
+                case Cancel(call_id) if self._on_cancel is not None:
+                    self._on_cancel(call_id)
                 case Failed(reason):
                     return self.close(reason)
 

@@ -45,6 +45,12 @@ class AskStats(Message):
     pass
 
 
+class Cancel(Message):
+    """The loop passes it on to its other clients, since any of them may have a call that its user gave this id."""
+
+    call_id: str
+
+
 class Stepped(Message):
     events: list[Event]
 
@@ -73,8 +79,8 @@ class Failed(Message):
     reason: str
 
 
-type ToLoop = Submit | Abort | AbortChoice | AskStats
-type FromLoop = Stepped | Scheduled | Refused | Stats | Failed
+type ToLoop = Submit | Abort | AbortChoice | AskStats | Cancel
+type FromLoop = Stepped | Scheduled | Refused | Stats | Failed | Cancel
 
 
 class Link:
@@ -223,6 +229,9 @@ class StepLoop:
                             aborts.append(request_id)
                     case AbortChoice(request_id, index):
                         self._engine.abort_choice(request_id, index)
+                    case Cancel():
+                        for other in set(self._links) - {link}:
+                            self._send(other, message)
                     case AskStats():
                         askers.append(link)
         if live := [request_id for request_id in aborts if self._owners.pop(request_id, None)]:

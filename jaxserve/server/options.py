@@ -10,15 +10,17 @@ from jaxserve.frontends.openai.options import OpenAIOptions
 from jaxserve.frontends.tgi.options import TgiOptions
 from jaxserve.params import MAX_LOGPROBS
 
+DEFAULT_PORTS = {"port": 8000, "grpc_port": 8001, "metrics_port": 8002}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(OpenAIOptions, TgiOptions):
     """Every field is a flag of `jaxserve serve`."""
 
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for every one.")
-    port: int = option(8000, "The HTTP port; 0 takes a free one.")
-    grpc_port: int = option(8001, "The gRPC port; 0 takes a free one.")
-    metrics_port: int = option(8002, "A port for /metrics and the probes alone, with no TLS; 0 takes a free one.")
+    port: int | None = option(None, "The HTTP port; 0 takes a free one. Default: 8000.")
+    grpc_port: int | None = option(8001, "The gRPC port. Default: 8001.")
+    metrics_port: int | None = option(None, "A port for /metrics and the probes alone, with no TLS. Default: 8002.")
     root_path: str = option("", "A prefix, such as /llm, under which every route is served too.")
     api_server_count: int | None = option(None, "Front-end processes. Default: one for every four cores, from 1 to 4.")
     drain_timeout: float = option(30.0, "Seconds that open calls get to finish after SIGTERM or Ctrl-C.")
@@ -44,8 +46,8 @@ class ServerOptions(OpenAIOptions, TgiOptions):
         for base in ServerOptions.__bases__:
             base.__post_init__(self)  # type: ignore[attr-defined]
         checks.text("host", self.host, 255)
-        for name in ("port", "grpc_port", "metrics_port"):
-            checks.integer(name, getattr(self, name), 0, 65535)
+        for name in DEFAULT_PORTS:
+            checks.integer(name, getattr(self, name) or 0, 0, 65535)
         checks.number("drain_timeout", self.drain_timeout, 0, 86400)
         checks.number("log_stats_interval", self.log_stats_interval, 0, 86400, above_low=True)
         checks.integer("max_logprobs", self.max_logprobs, 0, MAX_LOGPROBS)

@@ -1,12 +1,17 @@
 """Reserves ports for front-end processes to share."""
 
 import contextlib
+import logging
 import os
 import socket
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxserve.config import flag
 from jaxserve.errors import InvalidInputError
+from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
+
+logger = logging.getLogger("jaxserve")
 
 
 class Address(NamedTuple):
@@ -21,6 +26,23 @@ class Addresses(NamedTuple):
     http: Address
     grpc: Address
     metrics: Address
+
+
+@contextlib.contextmanager
+def reserve_all(options: ServerOptions) -> Iterator[Addresses]:
+    """Who names one port, as for a second server on a machine, need not know of the other two."""
+    given = {name: port for name in DEFAULT_PORTS if (port := getattr(options, name)) is not None}
+    with contextlib.ExitStack() as stack:
+        held = {name: stack.enter_context(reserve(options.host, port)) for name, port in given.items()}
+        for name in (name for name in DEFAULT_PORTS if name not in given):
+            try:
+                held[name] = stack.enter_context(reserve(options.host, DEFAULT_PORTS[name]))
+            except InvalidInputError:
+                if not given:
+                    raise
+                held[name] = stack.enter_context(reserve(options.host, 0))
+                logger.warning("Port %d is in use, so %s is %d", DEFAULT_PORTS[name], flag(name), held[name].port)
+        yield Addresses(*(held[name] for name in DEFAULT_PORTS))
 
 
 @contextlib.contextmanager

@@ -82,8 +82,7 @@ def serve(options: EngineOptions, server: ServerOptions) -> None:
     """Returns after a signal and the drain. Raises `EngineStoppedError` if a process fails, once all have ended."""
     processes: list[_Process] = []
     with contextlib.ExitStack() as stack:
-        numbers = server.port, server.grpc_port, server.metrics_port
-        addresses = ports.Addresses(*(stack.enter_context(ports.reserve(server.host, port)) for port in numbers))
+        addresses = stack.enter_context(ports.reserve_all(server))
         start = Start(options, server, addresses, stack.enter_context(_shared_file()))
         Table.make_room(start.metrics, 1 + server.front_ends)
         signals = stack.enter_context(_stop_signals())

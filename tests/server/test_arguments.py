@@ -11,7 +11,7 @@ from jaxserve import cli
 from jaxserve.config import flag
 from jaxserve.errors import InvalidInputError
 from jaxserve.server import foreign_flags, supervisor
-from jaxserve.server.options import ServerOptions
+from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
 from tests.server.harness import ROOT
 
 NO_VARIABLES = dict.fromkeys([*foreign_flags.VARIABLES, "XLA_CLIENT_MEM_FRACTION"])
@@ -155,7 +155,7 @@ def test_the_deployment_examples_use_the_servers_flags_ports_and_probes(serve, e
     (container,) = pod["containers"]
     options = serve("", *entry, *container["args"])
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-    assert ports == {"http": options["port"], "grpc": options["grpc_port"], "metrics": options["metrics_port"]}
+    assert list(ports.values()) == [options[name] or port for name, port in DEFAULT_PORTS.items()]
     assert options["compile_cache_dir"].startswith(container["volumeMounts"][0]["mountPath"] + "/")
     pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert pod["terminationGracePeriodSeconds"] >= pause + options["drain_timeout"] + 10

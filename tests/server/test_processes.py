@@ -9,6 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from jaxserve.errors import InvalidInputError
 from jaxserve.server import ports
+from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
 from tests.server.fake_engine import CRASH, HOLD, release
@@ -129,6 +130,17 @@ def test_a_port_is_reserved_before_anything_listens_on_it():
             socket.create_connection((host, port))
         with pytest.raises(InvalidInputError, match="in use"), ports.reserve(host, port):
             pass
+
+
+def test_a_default_port_that_is_taken_gives_way_once_another_is_named(monkeypatch):
+    with ports.reserve("127.0.0.1", 0) as taken:
+        for name in DEFAULT_PORTS:
+            monkeypatch.setitem(DEFAULT_PORTS, name, taken.port)
+        with ports.reserve_all(ServerOptions(port=0)) as addresses:
+            assert len({taken, *addresses}) == 4
+        for options in (ServerOptions(), ServerOptions(port=0, grpc_port=taken.port)):
+            with pytest.raises(InvalidInputError, match="in use"), ports.reserve_all(options):
+                pass
 
 
 def test_the_queue_is_bounded_across_front_ends(start, tmp_path):
