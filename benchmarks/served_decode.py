@@ -232,7 +232,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the children are ended
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    flags = ["--grpc-port=0", "--drain-timeout=0"]
+    flags = ["--port=0", "--grpc-port=0", "--metrics-port=0", "--drain-timeout=0"]
     if [path.name for path in args.model.iterdir()] == ["config.json"]:
         flags.append("--load-format=dummy")
     if not any(args.model.glob("tokenizer*")) and not any(flag.startswith("--tokenizer") for flag in serve_flags):

@@ -111,6 +111,8 @@ def main() -> None:
     args = parser.parse_args()
     options = EngineOptions(model=args.model, load_format="dummy", skip_tokenizer_init=True, **args.options)
     engine = Engine(options, None, warm=True)
+    if max(args.rows) > engine.info.max_num_seqs:
+        parser.error(f"--rows needs a max_num_seqs of {max(args.rows)} among --options")
     for rows in args.rows:
         measure(engine, rows, args.context, args.steps)
 

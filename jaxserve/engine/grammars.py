@@ -17,6 +17,8 @@ from jaxserve.text.tokenizer import Tokenizer
 
 _THREADS = 2
 _IDLE_SECONDS = 0.005  # that a step with nothing else to do waits for a grammar
+# Sets of tokens that a mask can take whole. Beyond llguidance's own, short ones for the ends of bounded strings.
+_SLICES = [r"[\x20\x0A\x0D\x09]+"] + [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (3, 6, 10, 30, "")]
 
 
 class Grammars:
@@ -51,7 +53,7 @@ class Grammars:
 def _vocabulary(tokenizer: Tokenizer | None, info: EngineInfo) -> LLTokenizer:
     tokenizer = require(tokenizer, "a grammar")
     size = max(info.vocab_size, int(tokenizer.known_ids[-1]) + 1)
-    return LLTokenizer(tokenizer.definition(), n_vocab=size, eos_token=list(info.eos_token_ids))
+    return LLTokenizer(tokenizer.definition(), n_vocab=size, eos_token=list(info.eos_token_ids), slices=_SLICES)
 
 
 def _compile(vocabulary: Future[LLTokenizer], grammar: str) -> tuple[LLMatcher, int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,16 +33,19 @@ def start(options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = F
     with phases.timed("shapes"):
         outline = _Outline(options, tokenizer)
     runner, ahead = outline.runner, warm or memory.is_fitted(options)
-    pool = ThreadPoolExecutor(1)
-    compiling = pool.submit(lambda: runner.compile(largest_only=not warm) if ahead else [])
-    pool.shutdown(wait=False)  # a checkpoint's fault is reported at once
-    with phases.timed("weights"):
-        for weights, unread in zip(runner.weights, outline.unread, strict=True):
-            weights.fill(unread.load())
-    with phases.timed("further compiling"):
-        programs = compiling.result()
-        if memory.is_fitted(options) and outline.shrink_to_fit(memory.planned_bytes(programs)):
-            programs = runner.compile(largest_only=not warm)
+    pool, stop = ThreadPoolExecutor(1), threading.Event()
+    compiling = pool.submit(lambda: runner.compile(largest_only=not warm, stop=stop) if ahead else [])
+    try:
+        with phases.timed("weights"):
+            for weights, unread in zip(runner.weights, outline.unread, strict=True):
+                weights.fill(unread.load())
+        with phases.timed("further compiling"):
+            programs = compiling.result()
+            if memory.is_fitted(options) and outline.shrink_to_fit(memory.planned_bytes(programs)):
+                programs = runner.compile(largest_only=not warm)
+    finally:  # a checkpoint's fault, or Ctrl-C, is reported at once
+        stop.set()
+        pool.shutdown(wait=False)
     with phases.timed("cache"):
         runner.forward.cache, runner.forward.pools = jax.block_until_ready(outline.make_pages(outline.num_pages))
     if ahead:
@@ -52,11 +56,6 @@ def start(options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = F
             "Start: %s. %d of %d programs were built, with %.1f s of lowering", phases, built, len(programs), lowering
         )
     return runner, outline.info()
-
-
-def fill_compile_cache(options: EngineOptions, tokenizer: Tokenizer | None) -> None:
-    """Compiles all that `start` would into `compile_cache_dir`, with no weights and no cache on the device."""
-    _Outline(options, tokenizer).runner.compile()
 
 
 class _Outline:

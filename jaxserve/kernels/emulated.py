@@ -151,4 +151,4 @@ def _nothing(*args: object) -> None:
     """The interpreter runs a warpgroup as one thread."""
 
 
-commit_copies = wait_copies = sync_warpgroup = count_up = await_count = _nothing
+commit_copies = wait_copies = sync_warpgroup = _nothing

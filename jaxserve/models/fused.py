@@ -71,9 +71,9 @@ def run_layers(
         for layer, kv in zip(model.layers, cache.layers, strict=True):
             used, queries = used_scales(kv, layer.scales), []
             scales: Any = tuple(used[name].reshape(1) if used else None for name in ("k_scale", "v_scale"))
-            weights: Any = layer.attention_norm.weight[...], _matrix(layer.qkv)
+            gain, qkv = layer.attention_norm.weight[...], _matrix(layer.qkv)
             for i in range(count):
-                opening = kernel.Opening(*weights, rotations[i], slots[i], scales, kv)
+                opening = kernel.Opening(gain, qkv, rotations[i], slots[i], scales, kv)
                 xs[i], q, kv, counters = kernel.between_attentions(xs[i], closings[i], opening, counters, **options)
                 queries.append(q)
             states.append(jnp.concatenate(xs)[:tokens])

@@ -11,6 +11,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from huggingface_hub.utils import are_progress_bars_disabled
 from rich import progress
 from rich.console import Console
 
@@ -137,7 +138,9 @@ def read_each[T](layout: Layout, tensors: Mapping[str, Tensor], read: Callable[[
         return value
 
     with (
-        progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar,
+        progress.Progress(
+            *columns, console=Console(stderr=True), redirect_stdout=False, disable=are_progress_bars_disabled()
+        ) as bar,
         ThreadPoolExecutor(_READERS) as readers,
     ):
         task = bar.add_task("", total=sum(sizes.values()))

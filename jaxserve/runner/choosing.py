@@ -35,9 +35,14 @@ class Chooser:
         sampler, speculator, forest = self._sampler, self._speculator, launched.forest
         size, observed = self._buckets.fit(len(rows)), bool(forest and speculator.observes)
         needs = sampler.needs(rows[plain], positions[plain]) if plain.any() else None
+        guided = self._guides.any_of(rows)
+        if needs and size <= sampler.few_rows and plain.all() and not (forest or guided or needs.adjust or needs.score):
+            launched.tokens = sampler.head_and_pick(size, needs.method, forward.hidden, samples)
+            launched.tokens.copy_to_host_async()
+            return
         logits = allowed = sampler.head(size, forward.hidden) if needs or observed else None
         # From here the host may wait for the step before, while the device has the model's pass to run.
-        masks = self._masks(launched, size, rows) if self._guides.any_of(rows) else None
+        masks = self._masks(launched, size, rows) if guided else None
         if masks is not None and logits is not None:
             allowed = sampler.mask(logits, masks)
 

@@ -1,23 +1,19 @@
 """Follows each guided row through its grammar, and makes the masks of the tokens that may come next."""
 
-import functools
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt32
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance import LLMatcher
+from llguidance.numpy import fill_next_token_bitmask
 
 from jaxserve.request import Request
 from jaxserve.scheduler.plan import Plan
 from jaxserve.text.grammar import one_line
 
 type Masks = UInt32[np.ndarray, "size words"]  # bit t % 32 of word t // 32 allows token t
-
-_MOST_THREADS = 8
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,8 +73,9 @@ class Guides:
                 matchers[place] = matchers[parent].deep_copy()
                 matchers[place].consume_token(draft)
         masks = np.full((size, next(iter(self.rows.values())).request.mask_words), 2**32 - 1, np.uint32)
-        fill_next_token_bitmask_par(self._threads, [(m, place) for place, m in matchers.items()], masks.view(np.int32))
         for place, matcher in matchers.items():
+            # llguidance's own pool measured slower than this loop, with any number of threads from 2 to 16.
+            fill_next_token_bitmask(matcher, masks.view(np.int32), place)
             if matcher.is_error():
                 masks[place] = 0
             elif stops := self.rows[rows[place]].request.params.stop_token_ids:
@@ -91,10 +88,6 @@ class Guides:
             if request.request_id == request_id and matcher.is_error():
                 return f"the grammar failed: {one_line(matcher.get_error())}"
         return None
-
-    @functools.cached_property
-    def _threads(self) -> LLExecutor:
-        return LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
 
 def _set_bits(mask: UInt32[np.ndarray, " words"], tokens: Sequence[int], value: bool) -> None:

@@ -59,7 +59,8 @@ class Budget:
         options = self.options
         if options.kv_cache_tokens is not None:
             pages = -(-options.kv_cache_tokens // options.block_size)
-            if (needed := pages * self.page_bytes) > (free := max(_free_bytes() - unloaded_bytes, 0)):
+            free = max(_free_bytes() - unloaded_bytes - step_bytes - _SLACK_BYTES, 0)
+            if (needed := pages * self.page_bytes) > free:
                 raise InvalidInputError(
                     f"kv_cache_tokens of {options.kv_cache_tokens} needs {needed / GIB:.1f} GiB, but there is only "
                     f"{free / GIB:.1f} GiB: fewer than {free // self.page_bytes * options.block_size} tokens would fit"

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -60,19 +60,23 @@ class Program:
         self._variants: dict[Hashable, jax.stages.Compiled] = {}
         self._shapes: dict[Hashable, str] = {}
 
-    def compile(self, variant: Hashable, *args: Any) -> jax.stages.Compiled:
+    def compile(self, variant: Hashable, *args: Any, stop: threading.Event | None = None) -> jax.stages.Compiled:
         """Anew if the shapes have changed, as the cache's may during the start."""
         shapes = repr(jax.tree.map(lambda x: (x.shape, x.dtype.name), args))
         if self._shapes.get(variant) != shapes:
-            self._variants[variant], self._shapes[variant] = self._load_or_build(variant, args, shapes), shapes
+            self._variants[variant], self._shapes[variant] = self._load_or_build(variant, args, shapes, stop), shapes
         return self._variants[variant]
 
-    def _load_or_build(self, variant: Hashable, args: tuple[Any, ...], shapes: str) -> jax.stages.Compiled:
+    def _load_or_build(
+        self, variant: Hashable, args: tuple[Any, ...], shapes: str, stop: threading.Event | None
+    ) -> jax.stages.Compiled:
         if self._store:
             key = self._store.key(self._name, variant, shapes)
             if stored := self._store.load(key):
                 return stored
         with _lowering:
+            if stop and stop.is_set():
+                raise CancelledError
             began = time.monotonic()
             lowered = self._jitted.lower(variant, *args)
             Program.built += 1
@@ -94,9 +98,11 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
 
 
-def compile_all(calls: Iterable[Call]) -> list[jax.stages.Compiled]:
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) + 1, "jaxserve-compile")
+def compile_all(calls: Iterable[Call], stop: threading.Event | None = None) -> list[jax.stages.Compiled]:
+    """Once `stop` is set, or this is interrupted, no further program is begun."""
+    pool, stop = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) + 1, "jaxserve-compile"), stop or threading.Event()
     try:
-        return list(pool.map(lambda call: call.program.compile(call.variant, *call.args), calls))
+        return list(pool.map(lambda call: call.program.compile(call.variant, *call.args, stop=stop), calls))
     finally:
+        stop.set()
         pool.shutdown(cancel_futures=True)

@@ -13,6 +13,7 @@ from jaxserve.models import sampling
 from jaxserve.params import MAX_LOGPROBS
 from jaxserve.request import Scored
 from jaxserve.runner import settings
+from jaxserve.runner.batch import sample_buckets
 from jaxserve.runner.forward import Samples, Weights
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.settings import DRAWN, ENDS_REQUEST, IN_PROMPT, METHODS, ONE_OUTPUT, SHORTLISTED, Settings
@@ -72,7 +73,9 @@ class Sampler:
         self._mark = Program(_mark, store, donate=("marks", "biases"))
         self._adjust = Program(_adjust, store, donate=("marks",))
         self._pick = Program(_pick, store, donate=("last",))
+        self._head_and_pick = Program(_head_and_pick, store, donate=("last",), merge=weights.merge)
         self._score = Program(_score, store)
+        self.few_rows = sample_buckets(max_rows, gpu=jax.default_backend() == "gpu").sizes[0]
 
     def admit(self, admissions: Iterable[Admission], pipelined: Collection[int]) -> None:
         """The rows that are `pipelined` need their marks and biases, though they are sampled elsewhere."""
@@ -121,6 +124,11 @@ class Sampler:
         tokens, self.last = self._pick(variant, logits, samples, *self._pick_state(), guesses)
         return tokens
 
+    def head_and_pick(self, size: int, method: int, hidden: Array, samples: Samples) -> Int32[Array, " max_rows"]:
+        """Both in one launch, for a `size` up to `few_rows`: a small model's step waits on the host."""
+        tokens, self.last = self._head_and_pick((size, method), self._arrays, hidden, samples, *self._pick_state())
+        return tokens
+
     def score(self, logits: Logits, tokens: Int32[Array, " max_rows"]) -> Scores:
         return self._score(len(logits), logits, tokens)
 
@@ -130,6 +138,8 @@ class Sampler:
             for method, its_guesses in self._pick_kinds(guesses):
                 tokens = self.pick(Needs(True, method, True), logits, samples, its_guesses)
                 jax.block_until_ready(self.score(logits, tokens))
+            for method in METHODS if size <= self.few_rows else ():
+                self.head_and_pick(size, method, hidden, samples)
 
     def calls(
         self, sizes: Iterable[int], hidden: Float[Array, "states hidden"], guesses: Guesses | None
@@ -142,6 +152,8 @@ class Sampler:
             yield Call(self._mask, size, (logits, self._no_masks(size)))
             for method, its in self._pick_kinds(guesses):
                 yield Call(self._pick, (size, method, its is not None), (logits, samples, *self._pick_state(), its))
+            for method in METHODS if size <= self.few_rows else ():
+                yield Call(self._head_and_pick, (size, method), (self._arrays, hidden, samples, *self._pick_state()))
             yield Call(self._score, size, (logits, self.last))
         row = shape((), jnp.int32), shape((self._vocab_size,), jnp.int32), shape((self._vocab_size,), jnp.float32)
         yield Call(self._mark, None, (self._marks, self._biases, *row))
@@ -223,6 +235,20 @@ def _pick(
         tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
     tokens = jnp.where(usable, tokens, -1)
     return jnp.pad(tokens, (0, len(last) - size)), last.at[rows].set(tokens, mode="drop")
+
+
+def _head_and_pick(
+    variant: tuple[int, int],
+    arrays: list[Array],
+    hidden: Array,
+    samples: Samples,
+    table: Array,
+    last: Array,
+    bans: Array,
+    *,
+    merge: Any,
+) -> tuple[Array, Array]:
+    return _pick((*variant, False), _head(variant[0], arrays, hidden, merge=merge), samples, table, last, bans, None)
 
 
 def _score(size: int, logits: Logits, tokens: Array) -> Scores:

@@ -1,6 +1,7 @@
 """Launches plans without waiting for them."""
 
 import itertools
+import threading
 from typing import Any
 
 import jax
@@ -126,7 +127,7 @@ class Runner:
             self._chooser.run(launched, forward, samples, rows, positions, plain)
         return launched
 
-    def compile(self, *, largest_only: bool = False) -> list[jax.stages.Compiled]:
+    def compile(self, *, largest_only: bool = False, stop: threading.Event | None = None) -> list[jax.stages.Compiled]:
         forward, speculator, (layouts, sizes) = self.forward, self.speculator, self._variants(largest_only)
         calls = (
             forward.calls(layouts, self._sampler.last),
@@ -135,7 +136,7 @@ class Runner:
             self._pipeline.calls(forward),
             self._scorer.calls(forward.hidden),
         )
-        return compile_all(itertools.chain(*calls))
+        return compile_all(itertools.chain(*calls), stop)
 
     def rehearse(self, *, largest_only: bool = False) -> None:
         """Runs each variant on padding alone: a program's first run loads its kernels and records its CUDA graph."""

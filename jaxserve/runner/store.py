@@ -45,10 +45,16 @@ class ProgramStore:
             )
         if jax.default_backend() == "gpu":  # a loaded kernel needs the run time that tracing it would have set up
             importlib.import_module("jax.experimental.mosaic.gpu")
+        elif jax.config.jax_compilation_cache_dir:  # a CPU program that came from there is saved without its code
+            raise InvalidInputError("on a CPU, compile_cache_dir cannot be used beside JAX_COMPILATION_CACHE_DIR")
         self._context = repr((_surroundings(), model))
+        self._setting_names = sorted(jax.config.values)  # later imports add more
 
     def key(self, *program: object) -> str:
-        return hashlib.sha256(repr((self._context, program)).encode()).hexdigest()
+        """Call it where the program is lowered: JAX's settings may differ by thread and by moment."""
+        values = jax.config.values
+        settings = [(name, repr(values[name])) for name in self._setting_names]
+        return hashlib.sha256(repr((self._context, settings, program)).encode()).hexdigest()
 
     def load(self, key: str) -> jax.stages.Compiled | None:
         path = self._folder / key
@@ -81,7 +87,7 @@ def _sealed(key: str, body: bytes) -> bytes:
 
 
 def _surroundings() -> list[Any]:
-    """All that a program depends on, beside the model and its own arguments."""
+    """All that a program depends on, beside the model, JAX's settings and its own arguments."""
     device = jax.devices()[0]
     # These folders are named for a package and its version. Reading every package's metadata can take a second.
     packages = {path.name for folder in sys.path for path in Path(folder).glob("*.dist-info")}
@@ -92,5 +98,4 @@ def _surroundings() -> list[Any]:
         (platform.python_version(), device.client.platform_version, device.device_kind),
         getattr(device, "core_count", None) or platform.node(),  # a CPU's code is for that very CPU
         os.environ.get("XLA_FLAGS"),
-        sorted((name, repr(value)) for name, value in jax.config.values.items()),
     ]

@@ -82,9 +82,9 @@ def test_the_next_step_is_launched_before_the_last_is_awaited(engine, monkeypatc
 
 def test_only_sampled_rows_reach_the_head(engine, monkeypatch):
     sampler, sizes = engine._runner._sampler, []
-    monkeypatch.setattr(
-        sampler, "_head", lambda size, *args, head=sampler._head: sizes.append(size) or head(size, *args)
-    )
+    for name in ("head", "head_and_pick"):
+        head = getattr(sampler, name)
+        monkeypatch.setattr(sampler, name, lambda size, *args, head=head: sizes.append(size) or head(size, *args))
     drain(engine, [list(range(200, 300))], [SamplingParams(max_tokens=1)])  # four chunks
     assert len(sizes) == 1 and sizes[0] <= 8
 

@@ -155,6 +155,8 @@ WIDE = {"hidden": 4096, "inner": 1024, "heads": 32, "kv_heads": 8, "dim": 128}
 ON_CARD = [
     *SMALL,
     Case(None, 32, **WIDE),
+    *(Case(quantization, 8, 4096, 512, 4, 1, 128) for quantization in ("int8", "int4", "fp8")),
+    Case(None, 8, 128, 128, 64, 8, 64),
     Case(None, 64, 1024, 17024, 4, 2, 256, "float16", "float8_e5m2"),
     Case(None, 136, 128, 8256, 4, 2, 128, bias=True, chained=False),
     Case("fp8", 144, **SMOLLM, dtype="float16", cache_dtype="float8_e4m3fn", chained=False),
@@ -186,13 +188,26 @@ def test_on_a_card(case):
     operands = made.operands()
     result = first = run(operands, target)
     made.check(result, closed=True, opened=True)
-    for _ in range(20):  # blocks that failed to wait for each other would give results that vary
-        result = run((*operands[:3], result.counters), target)
+    # A block that failed to wait would read what the launch before left in the same memory.
+    other = -operands[0] * 2, operands[1]._replace(mixed=operands[1].mixed[::-1]), operands[2]
+    for _ in range(20):
+        result = run((*operands[:3], run((*other, result.counters), target).counters), target)
         assert as_bytes(result) == as_bytes(first)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("closed", [False, True])
-def test_the_first_and_last_launches_on_fewer_blocks_than_tokens(closed):
-    made, parts = Layer(Case(None, 40, **SMOLLM)), {"closed": closed, "opened": not closed}
+@pytest.mark.parametrize("case", [Case(), Case("fp8", 16, chained=False)], ids=str)
+def test_a_nan_stays_in_its_token(case):
+    made, target = Layer(case), find_target("hopper", False)
+    clean = run(made.operands(), target)
+    made.mixed[3, 7] = np.nan
+    for before, after in zip(clean[:2], run(made.operands(), target), strict=False):
+        assert np.isnan(after[3]).all()
+        assert np.delete(after, 3, axis=0).tobytes() == np.delete(before, 3, axis=0).tobytes()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("closed", "opened"), [(False, True), (True, True), (True, False)])
+def test_on_fewer_blocks_than_tokens(closed, opened):
+    made, parts = Layer(Case(None, 40, **SMOLLM)), {"closed": closed, "opened": opened}
     made.check(run(made.operands(), dataclasses.replace(find_target("hopper", False), sms=7), **parts), **parts)

@@ -1,11 +1,13 @@
 import logging
+import threading
+import time
 
 import jax
 import pytest
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.config import EngineOptions
-from jaxserve.engine.start import fill_compile_cache, start
+from jaxserve.engine.start import start
 from jaxserve.models.loading import Unread
 from jaxserve.runner import memory
 from jaxserve.runner.memory import GIB, spare_bytes
@@ -103,13 +105,23 @@ def test_weights_that_leave_no_room_are_refused_before_they_load(tiny, monkeypat
     assert not card.used
 
 
-def test_a_compile_cache_is_filled_without_the_weights(tiny, monkeypatch, tmp_path):
-    card, options = Card(monkeypatch, weights=1), EngineOptions(model=str(tiny), compile_cache_dir=tmp_path, **SMALL)
-    fill_compile_cache(options, None)
-    assert not card.used
+def test_an_explicit_cache_leaves_room_for_a_step(tiny, monkeypatch):
+    Card(monkeypatch, guess=8 * MIB)
+    with pytest.raises(ValueError, match="tokens would fit"):
+        LLM(tiny, **SMALL, kv_cache_tokens=2048)  # 4 MiB, of the 12 that the weights and the step have not left
+
+
+def test_a_start_that_fails_compiles_no_more(tiny, monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Unread, "load", interrupted)
     built = Program.built
-    start(options, None, warm=True)
-    assert Program.built == built
+    with pytest.raises(KeyboardInterrupt):
+        start(EngineOptions(model=str(tiny)), None, warm=True)
+    while any(thread.name.startswith("jaxserve-compile") for thread in threading.enumerate()):
+        time.sleep(0.05)
+    assert Program.built - built <= 1
 
 
 @pytest.mark.gpu

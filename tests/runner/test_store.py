@@ -4,10 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.runner.programs import compiles_so_far
+from jaxserve.runner.store import ProgramStore
 from tests.checkpoints import write_tiny_llama
 from tests.references import load_reference
 
@@ -45,6 +47,13 @@ def test_a_model_of_the_same_shapes_gets_programs_of_its_own(tmp_path):
     run(first, tmp_path / "programs")
     tokens, compiled = run(second, tmp_path / "programs")
     assert compiled and tokens != CASE["token_ids"]
+
+
+def test_the_key_follows_jax_settings_that_change_later(tmp_path):
+    store = ProgramStore(tmp_path, None)
+    with jax.default_matmul_precision("bfloat16"):
+        other = store.key()
+    assert other != store.key()
 
 
 def test_importing_the_kernels_changes_no_key(tmp_path):

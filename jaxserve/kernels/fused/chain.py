@@ -52,7 +52,6 @@ class Chain(Work):
         out = self.buffer(shares * outputs, columns)
         self._functions.append(functools.partial(Product, target=self.target, shares=shares, gated=gated))
         self._operands.append({"matrix": matrix, "x": x.x, "x_scale": x.scale, "out": out})
-        self._matrix = matrix
         return Sums(out, Split(shares, outputs // columns))
 
     def gated(self, matrix: Matrix, x: Input, reader: Matrix) -> Input:
@@ -60,6 +59,7 @@ class Chain(Work):
 
     def finish(self, *results: Any) -> tuple[Any, ...]:
         target, zeros = self.target, Buffer(COUNTERS, jnp.int32)
+        matrix = next(its["matrix"] for its in self._operands if "matrix" in its)  # they all have one type
 
         def body(refs: tuple, *scratch: Ref) -> None:
             rings = stream.rings(*scratch)
@@ -74,7 +74,7 @@ class Chain(Work):
             "layer",
             1 if target.interpret else target.sms,
             (self._operands, jax.new_ref(self._counters), zeros),
-            scratch_types=stream.scratch(target, self._matrix, self.tokens, self.dtype),
+            scratch_types=stream.scratch(target, matrix, self.tokens, self.dtype),
             num_threads=1 if target.interpret else WORKERS + 2,
             thread_name="warpgroup",
         )
