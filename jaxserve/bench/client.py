@@ -20,16 +20,19 @@ from collections.abc import Callable, Iterator
 import msgspec
 import uvloop
 
-from jaxserve.bench.grpc_driver import Connection
+from jaxserve.bench import grpc_driver, openai_driver
 from jaxserve.bench.stats import Trace
+from jaxserve.bench.target import Target
 from jaxserve.bench.workload import Sample
 from jaxserve.errors import GenerationError
 
 _MOST_CONNECTIONS = 16
 
+type Connection = grpc_driver.Connection | openai_driver.Connection
+
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
-    address: str
+    target: Target
     salt: str  # keeps the prefixes that other runs cached out of this one
     samples: list[Sample]
     arrivals: list[float] | None  # when each is due, in seconds from the start; None keeps `concurrency` of them open
@@ -41,6 +44,10 @@ class Outcome(msgspec.Struct, frozen=True):
     traces: list[Trace]
     background: list[Trace]
     cpu_seconds: float
+
+
+def connect(target: Target) -> Connection:
+    return grpc_driver.Connection(target) if target.endpoint is None else openai_driver.Connection(target)
 
 
 async def send_at_times(job: Job, connections: Iterator[Connection], start: float) -> list[Trace]:
@@ -72,7 +79,7 @@ async def _sleep_until(moment: float) -> None:
 async def _request(connection: Connection, sample: Sample, salt: str, due: float) -> Trace:
     trace = await _follow(connection, sample, salt, due, lambda: True)
     if trace.error is None and (tokens := sum(trace.counts)) != sample.output_len:
-        trace.error = f"the output had {tokens} tokens, not {sample.output_len}; check the server's max_model_len"
+        trace.error = f"the output had {tokens} tokens, not {sample.output_len}; check max_model_len and ignore_eos"
     return trace
 
 
@@ -96,11 +103,14 @@ async def _follow(connection: Connection, sample: Sample, salt: str, due: float,
     trace = Trace(sample.name, due)
     try:
         async with contextlib.aclosing(connection.stream(sample, salt)) as messages:
-            async for tokens, prompt_tokens, cached_tokens in messages:
-                if tokens:
+            async for message in messages:
+                if message.prompt_tokens:
+                    trace.prompt_tokens, trace.cached_tokens = message.prompt_tokens, message.cached_tokens
+                if message.late and trace.counts:
+                    trace.counts[-1] += message.tokens
+                elif message.tokens:
                     trace.times.append(time.monotonic())
-                    trace.counts.append(tokens)
-                    trace.prompt_tokens, trace.cached_tokens = prompt_tokens, cached_tokens
+                    trace.counts.append(message.tokens)
                     if not go_on():
                         break
     except GenerationError as error:
@@ -113,7 +123,7 @@ async def _main() -> None:
     orders: asyncio.Queue[bytes] = asyncio.Queue()
     threading.Thread(target=_listen, args=(asyncio.get_running_loop(), orders), daemon=True).start()
     job = msgspec.json.decode(await orders.get(), type=Job)
-    pool = [Connection(job.address) for _ in range(min(job.concurrency + len(job.background), _MOST_CONNECTIONS))]
+    pool = [connect(job.target) for _ in range(min(job.concurrency + len(job.background), _MOST_CONNECTIONS))]
     # Connecting is not timed. If the server has gone, the requests will say so.
     await asyncio.gather(*(connection.state() for connection in pool), return_exceptions=True)
     connections, over = itertools.cycle(pool), asyncio.Event()

@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import logging
 import math
+import operator
 import os
 import subprocess
 import sys
@@ -14,13 +15,15 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from jaxserve import checks
 from jaxserve.bench import stats, workload
-from jaxserve.bench.client import Job, Outcome
-from jaxserve.bench.grpc_driver import Connection, ServerState
-from jaxserve.bench.options import BACKGROUND_INPUT_LEN, LoadOptions
-from jaxserve.bench.report import Report, new_report, publish, raise_for_failures
+from jaxserve.bench.client import Job, Outcome, connect
+from jaxserve.bench.options import BACKGROUND_INPUT_LEN, CHAT_ENDPOINT, ENDPOINT, VOCAB_SIZE, LoadOptions
+from jaxserve.bench.report import Report, new_report, printable, publish, raise_for_failures
+from jaxserve.bench.target import ServerState, Target
 from jaxserve.bench.workload import Limits, Sample
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError
+from jaxserve.frontends.openai.options import json_flag
 
 logger = logging.getLogger("jaxserve")
 
@@ -33,7 +36,11 @@ def benchmark(options: LoadOptions) -> None:
     if options.plot is not None and importlib.util.find_spec("matplotlib") is None:
         raise InvalidInputError("--plot needs matplotlib: install jaxserve[plot]")
     from_file = workload.file_samples(options)
-    server = _ask(options.address, options.ready_check_timeout_sec)
+    if options.endpoint == CHAT_ENDPOINT and not (from_file and all(isinstance(one.prompt, str) for one in from_file)):
+        raise InvalidInputError(f"--endpoint {CHAT_ENDPOINT} needs a --dataset-path whose prompts are all text")
+    target = _target(options)
+    server = _ask(target, options.ready_check_timeout_sec)
+    target = msgspec.structs.replace(target, model=server.engine["model"])
     samples = from_file or workload.random_samples(options, server.limits)
     workload.check_fit(samples, server.limits)
     if (most := max(options.max_concurrency or [0])) > len(samples):
@@ -44,8 +51,8 @@ def benchmark(options: LoadOptions) -> None:
     loads = loads or [(None, rate) for rate in options.request_rate or [math.inf]]
     try:
         for number, (concurrency, rate) in enumerate(loads, 1):
-            logger.info("Run %d of %d: %d requests to %s", number, len(loads), len(samples), options.address)
-            report.runs.append(_run(options, samples, background, concurrency, rate))
+            logger.info("Run %d of %d: %d requests to %s", number, len(loads), len(samples), target.address)
+            report.runs.append(_run(options, target, samples, background, concurrency, rate))
     finally:  # the runs that ended are worth having after Ctrl-C or a server's death
         if report.runs:
             _publish(report, options)
@@ -70,12 +77,27 @@ def share(whole: Job, processes: int) -> list[Job]:
     return jobs
 
 
+def _target(options: LoadOptions) -> Target:
+    if options.base_url is None:
+        return Target(options.address, options.api_key)
+    # A file's ids are the user's own business, but random ones must lie in the vocabulary.
+    draws_ids = options.dataset_path is None or options.background_streams
+    vocab_size = options.vocab_size or (VOCAB_SIZE if draws_ids else checks.INT32_MAX)
+    extra = json_flag("extra_body", options.extra_body)
+    return Target(options.address, options.api_key, options.endpoint or ENDPOINT, options.model, vocab_size, extra)
+
+
 def _run(
-    options: LoadOptions, samples: list[Sample], background: list[Sample], concurrency: int | None, rate: float
+    options: LoadOptions,
+    target: Target,
+    samples: list[Sample],
+    background: list[Sample],
+    concurrency: int | None,
+    rate: float,
 ) -> stats.Run:
     arrivals = workload.arrival_times(len(samples), rate, options.burstiness or 1, options.seed)
     whole = Job(
-        address=options.address,
+        target=target,
         salt=uuid.uuid4().hex,
         samples=samples,
         arrivals=None if concurrency else arrivals,
@@ -84,7 +106,7 @@ def _run(
     )
     # One process reads about 10,000 messages a second. Half of the cores are left to a server on this machine.
     jobs = share(whole, min(max((os.cpu_count() or 1) // 2, 2), 8))
-    before = _ask(options.address)
+    before = _ask(target)
     with _clients(len(jobs)) as clients:
         _exchange(clients, jobs)
         _exchange(clients, [time.monotonic() + _NOTICE_SECONDS] * len(jobs))
@@ -94,14 +116,17 @@ def _run(
     run.max_concurrency, run.request_rate = concurrency, rate if math.isfinite(rate) else None
     run.client_cpu = max(outcome.cpu_seconds for outcome in outcomes) / (run.duration_s + _NOTICE_SECONDS)
     with contextlib.suppress(EngineStoppedError):  # the report then says that these are not known
-        after = _ask(options.address)
-        run.compiles, run.preemptions = after.compiles - before.compiles, after.preemptions - before.preemptions
+        after = _ask(target)
+        if before.counts and after.counts:
+            run.compiles, run.preemptions = map(operator.sub, after.counts, before.counts)
     return run
 
 
 def _background(options: LoadOptions, samples: list[Sample], limits: Limits) -> list[Sample]:
     if not options.background_streams:
         return []
+    if limits.max_model_len == checks.INT32_MAX:
+        raise InvalidInputError("--background-streams needs a server whose /v1/models gives max_model_len")
     # A text has hardly more tokens than bytes.
     sizes = (
         len(one.prompt.encode() if isinstance(one.prompt, str) else one.prompt) + one.output_len for one in samples
@@ -110,15 +135,16 @@ def _background(options: LoadOptions, samples: list[Sample], limits: Limits) -> 
     return workload.background_samples(options.background_streams, prompt_len, longest, options.seed, limits)
 
 
-def _ask(address: str, wait: float = 0) -> ServerState:
+def _ask(target: Target, wait: float = 0) -> ServerState:
     async def ask() -> ServerState:
-        async with Connection(address) as connection:
+        async with connect(target) as connection:
             return await connection.state(wait)
 
     try:
         return asyncio.run(ask())
     except GenerationError as error:
-        raise EngineStoppedError(f"no jaxserve server answers at {address} ({error})") from None
+        kind = "jaxserve" if target.endpoint is None else "OpenAI-compatible"
+        raise EngineStoppedError(f"no {kind} server answers at {target.address} ({printable(str(error))})") from None
 
 
 @contextlib.contextmanager

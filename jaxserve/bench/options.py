@@ -1,20 +1,22 @@
 """The options of `jaxserve bench`. Every field is a flag, and None means that it was not given."""
 
-# ruff: noqa: RUF009 - `option` returns a dataclass field, not a shared default
-
 import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from jaxserve import checks
 from jaxserve.config import flag, option
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.openai.options import json_flag
 from jaxserve.server.options import ServerOptions
 
 INPUT_LEN, OUTPUT_LEN, NUM_PROMPTS, BACKGROUND_INPUT_LEN = 1024, 128, 1000, 512
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+ENDPOINT, CHAT_ENDPOINT = "/v1/completions", "/v1/chat/completions"
+VOCAB_SIZE = 32000  # Llama 2's, the smallest in common use
 
 
 def _check_positive(options: object, *names: str) -> None:
@@ -91,6 +93,12 @@ class LoadOptions(BenchOptions):
 
     host: str = option(ServerOptions.host, "The server's address.")
     grpc_port: int = option(ServerOptions.grpc_port, "The server's gRPC port.")
+    base_url: str | None = option(None, "Drive the OpenAI-compatible server at this URL, in place of gRPC.")
+    endpoint: str | None = option(None, f"With --base-url: {ENDPOINT}, the default, or {CHAT_ENDPOINT}.")
+    model: str | None = option(None, "With --base-url: the model's name. Default: the first that the server lists.")
+    vocab_size: int | None = option(None, f"With --base-url: random token ids are below this. Default: {VOCAB_SIZE}.")
+    extra_body: str | None = option(None, "With --base-url: JSON fields for every request; null removes one.")
+    api_key: str | None = option(None, "The server's key.")
     ready_check_timeout_sec: float = option(0.0, "Seconds to wait for a server that is still starting.")
     max_concurrency: list[int] | None = option(None, "Keep this many requests open. Repeat it for a sweep.")
     request_rate: list[float] | None = option(None, "Requests a second; inf sends all at once. Repeat it for a sweep.")
@@ -105,6 +113,7 @@ class LoadOptions(BenchOptions):
         super().__post_init__()
         checks.text("--host", self.host, 255)
         checks.integer("--grpc-port", self.grpc_port, 1, 65535)
+        self._check_http()
         checks.number("--ready-check-timeout-sec", self.ready_check_timeout_sec, 0, 86400)
         checks.integer("--background-streams", self.background_streams, 0)
         _check_positive(self, "background_input_len")
@@ -123,7 +132,34 @@ class LoadOptions(BenchOptions):
             checks.one_of("the suffix of --plot", self.plot.suffix.lower(), PLOT_SUFFIXES)
             _check_output("plot", self.plot, self.dataset_path, self.output_json)
 
+    def _check_http(self) -> None:
+        if self.api_key is not None and not (self.api_key.isascii() and self.api_key.isprintable()):
+            raise InvalidInputError("--api-key must be printable ASCII")
+        if self.base_url is None:
+            for name in ("endpoint", "model", "vocab_size", "extra_body"):
+                if getattr(self, name) is not None:
+                    raise InvalidInputError(f"{flag(name)} needs --base-url")
+            return
+        if (self.host, self.grpc_port) != (ServerOptions.host, ServerOptions.grpc_port):
+            raise InvalidInputError("give either --base-url, or --host and --grpc-port")
+        try:
+            url = urlsplit(checks.text("--base-url", self.base_url, 4096))
+            plain = url.hostname and url.port != 0 and not (url.query or url.fragment or "@" in url.netloc)
+        except ValueError:
+            plain = False
+        if not (plain and url.scheme in ("http", "https")):
+            raise InvalidInputError("--base-url must be like http://127.0.0.1:8000, with no user, query or fragment")
+        checks.one_of("--endpoint", self.endpoint or ENDPOINT, (ENDPOINT, CHAT_ENDPOINT))
+        if self.endpoint == CHAT_ENDPOINT and self.background_streams:
+            raise InvalidInputError(f"--background-streams sends token ids, which {CHAT_ENDPOINT} does not take")
+        if self.model is not None:
+            checks.text("--model", self.model, 4096)
+        _check_positive(self, "vocab_size")
+        json_flag("extra_body", self.extra_body)
+
     @property
     def address(self) -> str:
+        if self.base_url is not None:
+            return self.base_url.rstrip("/").removesuffix("/v1")  # OpenAI's client wants it with, and vLLM's without
         bare_ipv6 = ":" in self.host and not self.host.startswith("[")
         return f"[{self.host}]:{self.grpc_port}" if bare_ipv6 else f"{self.host}:{self.grpc_port}"

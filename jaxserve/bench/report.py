@@ -30,12 +30,15 @@ class Report(msgspec.Struct, kw_only=True):
     @property
     def title(self) -> str:
         engine = self.engine
+        if "url" in engine:
+            return printable(f"{engine['model']} at {engine['url']}")
         weights = f" with {engine['quantization']} weights" if engine.get("quantization") else ""
         return printable(f"{engine['model']} in {engine['dtype']}{weights} on {engine['device']}")
 
 
 def new_report(command: str, engine: dict[str, Any], options: BenchOptions, **more_options: Any) -> Report:
     given = {name: _json_value(value) for name, value in (vars(options) | more_options).items() if value is not None}
+    given.pop("api_key", None)
     return Report(command=command, engine=engine, options=given, goodput_targets_ms=options.targets())
 
 
@@ -111,16 +114,18 @@ def _notes(report: Report) -> Iterator[str]:
         yield "Goodput counts requests with " + " and ".join(f"{name} <= {ms:g} ms" for name, ms in targets.items())
     if "profile" in report.options:
         yield f"Recording the profile in {report.options['profile']} slowed this run"
+    if "url" in report.engine:
+        yield "OpenAI's API does not tell of compiles or preemptions"
     for run in report.runs:
+        if run.compiles is None and "url" not in report.engine:
+            yield f"{load_label(run)}: the server gave no answer after the run, so its compiles are not known"
         for note in _remarks(run):
             yield printable(f"{load_label(run)}: {note}")
 
 
 def _remarks(run: Run) -> Iterator[str]:
     """What may make a row mean something else than it seems to."""
-    if run.compiles is None:
-        yield "the server gave no answer after the run, so its compiles are not known"
-    elif run.compiles:
+    if run.compiles:
         yield f"compiles inside the timing: {run.compiles}"
     if run.preemptions:
         yield f"the cache ran out; preemptions: {run.preemptions}"

@@ -18,6 +18,7 @@ from jaxserve import EngineStoppedError, GenerationError
 from jaxserve.bench import client, load
 from jaxserve.bench.grpc_driver import Connection
 from jaxserve.bench.options import BACKGROUND_INPUT_LEN, LoadOptions
+from jaxserve.bench.target import Target
 from jaxserve.bench.workload import Sample
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1 import inference_pb2_grpc as rpc
@@ -67,7 +68,9 @@ def mock():
 
 def job(count, **fields):
     samples = [Sample(str(index), "a", 2) for index in range(count)]
-    return client.Job(**{"address": "", "salt": "s", "samples": samples, "arrivals": None, "background": []} | fields)
+    return client.Job(
+        **{"target": Target(""), "salt": "s", "samples": samples, "arrivals": None, "background": []} | fields
+    )
 
 
 def test_a_fixed_concurrency_is_held_and_failures_are_reported(mock, tmp_path):
@@ -93,7 +96,7 @@ def test_an_open_loop_waits_for_no_answer_and_times_from_when_a_request_was_due(
     start = time.monotonic() - 1000  # a client that has fallen behind
 
     async def send():
-        async with Connection(f"127.0.0.1:{mock.port}") as connection:
+        async with Connection(Target(f"127.0.0.1:{mock.port}")) as connection:
             timed = job(3, concurrency=3, arrivals=[0, 10, 1000.05])
             return await client.send_at_times(timed, itertools.repeat(connection), start)
 

@@ -1,0 +1,75 @@
+"""The routes that generate nothing: models, tokens, version and load."""
+
+from aiohttp import web
+
+from jaxserve import __version__, checks
+from jaxserve.engine import intake
+from jaxserve.frontends.bodies import json_response
+from jaxserve.frontends.openai import conversation
+from jaxserve.frontends.openai.bodies import Conversation, Detokenize, Json, Tokenize, converted, read
+from jaxserve.frontends.openai.service import Service
+
+
+async def models(service: Service, request: web.Request) -> web.StreamResponse:
+    return json_response({"object": "list", "data": [_card(service, name) for name in service.serving.model_names]})
+
+
+async def model(service: Service, request: web.Request) -> web.StreamResponse:
+    service.check_model(name := request.match_info["name"])
+    return json_response(_card(service, name))
+
+
+def _card(service: Service, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "jaxserve",
+        "root": service.serving.client.info.model,
+        "parent": None,
+        "max_model_len": service.serving.client.info.max_model_len,
+        "permission": [],
+    }
+
+
+async def version(service: Service, request: web.Request) -> web.StreamResponse:
+    return json_response({"version": __version__})
+
+
+async def load(service: Service, request: web.Request) -> web.StreamResponse:
+    stats = await service.serving.client.stats()
+    return json_response({"server_load": stats.running_requests + stats.waiting_requests})
+
+
+async def tokenize(service: Service, request: web.Request) -> web.StreamResponse:
+    """A text may be longer than the model's context: clients count tokens to find that out."""
+    body, raw = await service.read(request)
+    client, tokenizer = service.serving.client, intake.require(service.tokenizer, "tokenize")
+
+    def answer() -> web.Response:
+        named = converted("return_token_strs", body.get("return_token_strs"), bool | None)
+        if body.get("messages") is not None and body.get("prompt") is None:
+            talk = read(body, Conversation)
+            text, special = conversation.render(service, talk), talk.add_special_tokens
+        else:
+            asked = read(body, Tokenize)
+            text, special = asked.prompt, asked.add_special_tokens
+        ids = tokenizer.encode(text, add_special_tokens=special)
+        names = list(map(tokenizer.vocabulary.backend.id_to_token, ids)) if named else None
+        return json_response(
+            {"count": len(ids), "max_model_len": client.info.max_model_len, "tokens": ids, "token_strs": names}
+        )
+
+    return await client.prepare(answer, raw)
+
+
+async def detokenize(service: Service, request: web.Request) -> web.StreamResponse:
+    body, raw = await service.read(request)
+    client, tokenizer = service.serving.client, intake.require(service.tokenizer, "detokenize")
+
+    def answer() -> web.Response:
+        ids = read(body, Detokenize).tokens
+        checks.token_ids("each of tokens", ids, client.info.vocab_size)
+        return json_response({"prompt": tokenizer.decode(ids, skip_special_tokens=False)})
+
+    return await client.prepare(answer, raw)
