@@ -1,0 +1,79 @@
+"""The eight calls of `generate.v3`. One thread makes them all."""
+
+import gc
+
+import jax
+import numpy as np
+
+from jaxserve.config import EngineOptions
+from jaxserve.engine import intake
+from jaxserve.errors import EngineStoppedError
+from jaxserve.frontends.tgi.options import TgiOptions
+from jaxserve.models.loading import open_model
+from jaxserve.runner import memory
+from jaxserve.shard import generate_pb2 as pb
+from jaxserve.shard import warmup
+from jaxserve.shard.batches import Batches
+
+
+class Service:
+    """The checkpoint is checked at once. Its weights load in `Warmup`, while the programs compile."""
+
+    def __init__(self, options: EngineOptions, tgi: TgiOptions, path: str) -> None:
+        self._options, self._tgi, self._path = options, tgi, path
+        self._tokenizer = intake.require(intake.tokenizer_for(options), "a shard")
+        source = {name: getattr(options, name) for name in ("revision", "download_dir", "load_format", "quantization")}
+        self._dtype = open_model(options.model, dtype=options.dtype, **source).dtype
+        self._warmed: Batches | None = None
+
+    def ServiceDiscovery(self, call: pb.ServiceDiscoveryRequest) -> pb.ServiceDiscoveryResponse:
+        return pb.ServiceDiscoveryResponse(urls=[f"unix://{self._path}"])
+
+    def Info(self, call: pb.InfoRequest) -> pb.InfoResponse:
+        return pb.InfoResponse(
+            dtype=f"torch.{self._dtype.name}",
+            device_type="cuda" if memory.on_gpu() else jax.default_backend(),
+            support_chunking=True,
+            use_prefix_caching=self._options.enable_prefix_caching,
+            attention_impl="paged",
+            block_size=self._options.block_size,
+        )
+
+    def Health(self, call: pb.HealthRequest) -> pb.HealthResponse:
+        jax.device_put(np.zeros(1, np.float32)).block_until_ready()
+        return pb.HealthResponse()
+
+    def Warmup(self, call: pb.WarmupRequest) -> pb.WarmupResponse:
+        options = warmup.engine_options(self._options, call)
+        self._warmed = None
+        gc.unfreeze()
+        gc.collect()  # memory is measured without the last Warmup's weights and cache
+        gc.disable()  # collections would take a quarter of the time that lowering takes
+        try:
+            self._warmed, reply = warmup.warm_up(options, self._tokenizer, self._tgi, call)
+        finally:
+            gc.enable()
+        # Compiling leaves so many objects that a full collection would hold up a step.
+        gc.collect()
+        gc.freeze()
+        return reply
+
+    def Prefill(self, call: pb.PrefillRequest) -> pb.PrefillResponse:
+        return self._batches.prefill(call)
+
+    def Decode(self, call: pb.DecodeRequest) -> pb.DecodeResponse:
+        return self._batches.decode(call)
+
+    def FilterBatch(self, call: pb.FilterBatchRequest) -> pb.FilterBatchResponse:
+        return pb.FilterBatchResponse(batch=self._batches.filter(call.batch_id, call.request_ids))
+
+    def ClearCache(self, call: pb.ClearCacheRequest) -> pb.ClearCacheResponse:
+        if self._warmed is not None:
+            self._warmed.clear(call.id if call.HasField("id") else None)
+        return pb.ClearCacheResponse()
+
+    @property
+    def _batches(self) -> Batches:
+        if self._warmed is None:
+            raise EngineStoppedError("the shard has no cache until a Warmup has succeeded")
+        return self._warmed
