@@ -25,9 +25,10 @@ class Sharing:
         self._index()
 
     def admit(self, plan: Plan) -> None:
-        # An admitted row's pages come as one run from place 0, after all other changes.
+        # An admitted row's pages come as one run from place 0, after all other changes but the pages for drafts.
         runs = np.split(plan.new_pages[:, 2].astype(_PAGE), np.flatnonzero(plan.new_pages[:, 1] == 0))
-        for (row, request, *_), run in zip(plan.admitted, runs[len(runs) - len(plan.admitted) :], strict=True):
+        for (row, request, tokens, *_), run in zip(plan.admitted, runs[len(runs) - len(plan.admitted) :], strict=True):
+            run = run[: -(-len(tokens) // self._page_size)]
             if request.params.use_beam_search:  # it may give up any page past its prompt's
                 run = run[: (len(request.prompt_token_ids) - 1) // self._page_size]
             place = self._sorted.index(row)
