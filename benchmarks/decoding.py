@@ -7,11 +7,8 @@ It needs no network: the weights are random, and it builds a tokenizer as large 
 
 import argparse
 import gc
-import itertools
 import json
-import random
 import statistics
-import string
 import tempfile
 import time
 from collections import Counter
@@ -19,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from made_up_tokenizer import write_tokenizer
 
 from jaxserve import SamplingParams
 from jaxserve.config import EngineOptions
@@ -41,30 +38,6 @@ SCHEMA = {
     "items": {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False},
     "minItems": 100,  # so that no stream ends early
 }
-
-
-def write_tokenizer(folder: str, vocab_size: int, eos_token_id: int) -> None:
-    """Byte-level BPE of made-up words, of about the lengths of Llama 3's tokens, with numbers and punctuation."""
-    draw, vocab = random.Random(0), dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet()))
-    letters, odds = "etaoinshrdlcumwfgypbvkjxqz", [1 / (rank + 3) for rank in range(26)]
-    numbers = map(str, range(10, 1000))
-    marks = ("".join(draw.choices('"{}[]:,.-_()ĠĊ', k=draw.randint(2, 4))) for _ in range(vocab_size // 40))
-    words, merges = itertools.chain(numbers, marks), []
-    while len(vocab) < vocab_size - 1:
-        word = next(words, None)
-        if word is None:
-            stem = draw.choice(merges)[0] if draw.random() < 0.8 else draw.choice("ĠĠĠ" + string.ascii_letters)
-            word = (stem if stem.isalpha() else "Ġ") + "".join(draw.choices(letters, odds, k=2))
-        for end in range(2, len(word) + 1):
-            if word[:end] not in vocab and len(vocab) < vocab_size - 1:
-                vocab[word[:end]] = None
-                merges.append((word[: end - 1], word[end - 1]))
-    tokens = list(vocab)
-    tokens.insert(eos_token_id, "<|end|>")
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>"])
-    tokenizer.save(f"{folder}/tokenizer.json")
 
 
 def submit(engine: Engine, tokenizer: Any, prompts: list[list[int]], params: SamplingParams) -> list[str]:
@@ -149,7 +122,7 @@ def main() -> None:
     tokenizer = None
     if arguments.only != "drafts":
         with tempfile.TemporaryDirectory() as folder:
-            write_tokenizer(folder, config["vocab_size"], config["eos_token_id"])
+            write_tokenizer(folder, arguments.model)
             tokenizer = intake.tokenizer_for(EngineOptions(model=folder))
     engine = engine_with(streams if tokenizer else 8, tokenizer)
     greedy, drawn = ({"ignore_eos": True, "temperature": temperature, "seed": 0} for temperature in (0, 1))

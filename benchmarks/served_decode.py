@@ -30,6 +30,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import uvloop
+from made_up_tokenizer import write_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # measures this checkout, whether or not it is installed
@@ -235,12 +236,14 @@ def main() -> None:
     flags = ["--port=0", "--grpc-port=0", "--metrics-port=0", "--drain-timeout=0"]
     if [path.name for path in args.model.iterdir()] == ["config.json"]:
         flags.append("--load-format=dummy")
-    if not any(args.model.glob("tokenizer*")) and not any(flag.startswith("--tokenizer") for flag in serve_flags):
-        flags.append("--skip-tokenizer-init")
-    try:
-        run(args, [str(args.model), *flags, *serve_flags])
-    except BenchmarkError as error:
-        sys.exit(f"error: {error}")
+    with tempfile.TemporaryDirectory() as folder:
+        if not any(args.model.glob("tokenizer*")) and not any("tokenizer" in flag for flag in serve_flags):
+            write_tokenizer(folder, args.model)
+            flags.append(f"--tokenizer={folder}")
+        try:
+            run(args, [str(args.model), *flags, *serve_flags])
+        except BenchmarkError as error:
+            sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
