@@ -30,11 +30,11 @@ from pathlib import Path
 import grpc
 import numpy as np
 import uvloop
-from made_up_tokenizer import write_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # measures this checkout, whether or not it is installed
 
+from benchmarks.made_up_tokenizer import write_tokenizer  # noqa: E402
 from jaxserve.v1 import inference_pb2 as pb  # noqa: E402
 from jaxserve.v1.inference_pb2_grpc import InferenceStub  # noqa: E402
 
