@@ -179,7 +179,8 @@ class Stream:
 class EngineClient:
     """Checks prompts, submits them to a step loop and turns its events into results.
 
-    It serves one event loop at a time. `name` must differ among the clients of one step loop.
+    It serves one event loop at a time. `name` must differ among the clients of one step loop. `house_rules` raises
+    for a request that the engine could run and its operator does not allow.
     """
 
     def __init__(
@@ -192,8 +193,9 @@ class EngineClient:
         max_logprobs: int = MAX_LOGPROBS,
         name: str = "",
         metrics: "Recorder | None" = None,
+        house_rules: Callable[[Request], None] = lambda request: None,
     ) -> None:
-        self._max_logprobs, self._metrics = max_logprobs, metrics
+        self._max_logprobs, self._metrics, self._house_rules = max_logprobs, metrics, house_rules
         self.info, self.tokenizer, self.max_queued_requests = info, tokenizer, max_queued_requests
         self._link = Link(connection, FromLoop)
         self._engine_ids = (f"{name}:{number}" for number in itertools.count())
@@ -207,11 +209,20 @@ class EngineClient:
         self._stopped: str | None = None  # the reason
 
     async def open(
-        self, prompt: intake.Prompt, params: SamplingParams, *, request_id: str = "-", priority: int = 0
+        self,
+        prompt: intake.Prompt,
+        params: SamplingParams,
+        *,
+        request_id: str = "-",
+        priority: int = 0,
+        arrived: float | None = None,
     ) -> Stream:
-        """Submits a request. `request_id` only labels its results: the engine knows it by an id of this client's."""
+        """Submits a request. `request_id` only labels its results: the engine knows it by an id of this client's.
+
+        A caller that has spent time on the request, as by tokenising it, gives the `time.monotonic` when it `arrived`.
+        """
         check = partial(self._check, prompt, params, request_id, priority)
-        return self._submit(time.monotonic(), *await self.prepare(check, _texts(prompt, params)))
+        return self._submit(arrived or time.monotonic(), *await self.prepare(check, _texts(prompt, params)))
 
     async def open_chat(
         self,
@@ -294,6 +305,7 @@ class EngineClient:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self._max_logprobs:
                 checks.refuse(name, f"at most {self._max_logprobs}, the server's max_logprobs", count)
+        self._house_rules(request)
         return request, Transcript(request, self.tokenizer, intake.prompt_text(prompt))
 
     def _submit(self, arrived: float, request: Request, transcript: Transcript) -> Stream:
@@ -368,7 +380,7 @@ class EngineClient:
 
     def _deliver(self, events: list[Event]) -> None:
         streams, now = self._streams, time.monotonic()
-        tokens, gaps, accepted = 0, [], []
+        tokens, gaps, accepted, method = 0, [], [], "decode"
         for event in events:
             last = event.finish_reason and not event.more
             stream = streams.pop(event.request_id, None) if last else streams.get(event.request_id)
@@ -378,6 +390,7 @@ class EngineClient:
             if has_token or event.finish_reason in ("stop", "length"):
                 if not progress.first_token:
                     self._begin(progress, event, now)
+                    method = "prefill"
                 elif progress.last_token != now:
                     gaps.append(now - progress.last_token)
                 progress.last_token = now
@@ -390,7 +403,7 @@ class EngineClient:
             except Exception as error:  # one request's text must not cost the others their tokens
                 stream.fail(error)
         if self._metrics is not None:
-            self._metrics.stepped(tokens, gaps, accepted, time.monotonic() - now)
+            self._metrics.stepped(method, tokens, gaps, accepted, time.monotonic() - now)
 
     def _begin(self, progress: Progress, event: Event, now: float) -> None:
         progress.first_token, progress.cached_tokens = now, event.num_cached_tokens

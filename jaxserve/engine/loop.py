@@ -183,7 +183,7 @@ class StepLoop:
                     link.socket.close()
 
     def _step(self) -> None:
-        began = time.monotonic()
+        began, ending = time.monotonic(), self._engine.plan
         events = self._engine.step()
         if self._metrics is not None and (plan := self._engine.plan) is not None:
             self._metrics.launched(plan, time.monotonic() - began)
@@ -193,7 +193,10 @@ class StepLoop:
                     seated[owner].append(admission.request.request_id)
             for link, request_ids in seated.items():
                 self._send(link, Scheduled(request_ids, began))
+        stepped = time.monotonic()
         self._publish(events)
+        if self._metrics is not None and ending is not None:
+            self._metrics.published(ending, time.monotonic() - stepped)
 
     def _publish(self, events: list[Event]) -> None:
         owners = self._owners

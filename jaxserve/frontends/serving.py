@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+from collections.abc import Awaitable, Iterable
 from typing import Any
 
 from jaxserve.config import EngineOptions
@@ -69,6 +70,18 @@ class Serving:
     async def calls_ended(self) -> None:
         while self._calls:
             await asyncio.wait(self._calls)
+
+
+async def together[T](calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Their results. The first error ends them all."""
+    if len(calls := list(calls)) == 1:
+        return [await calls[0]]
+    tasks = list(map(asyncio.ensure_future, calls))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _digest(key: str) -> bytes:

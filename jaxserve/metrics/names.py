@@ -112,6 +112,8 @@ def _tgi(page: Page, metrics: Recorder, load: Load) -> None:
     page.counter("tgi_request_success", "Requests that ran to their end.", metrics.latency.count())
     for kind, failures in metrics.failures.items():
         page.counter("tgi_request_failure", "Calls that failed.", failures, {"err": kind})
+    page.counter("tgi_request_failure", "Calls that failed.", metrics.outcomes["abort"], {"err": "dropped"})
+    page.gauge("tgi_batch_max_total_tokens", "Slots in the cache.", load.info.kv_cache_tokens)
     page.gauge("tgi_queue_size", _WAITING, load.stats.waiting_requests)
     page.gauge("tgi_batch_current_size", _RUNNING, load.stats.running_requests)
     page.gauge("tgi_batch_current_max_tokens", "Slots that requests hold.", load.used_pages * load.info.block_size)
@@ -133,9 +135,11 @@ def _tgi(page: Page, metrics: Recorder, load: Load) -> None:
             page.counter(f"tgi_batch_inference_{name}", "Steps.", seconds.count(), {"method": method})
         for name in ("inference", "forward"):  # the host's work overlaps the device's
             page.histogram(f"tgi_batch_{name}_duration", "Seconds of a step.", seconds, {"method": method})
-    page.histogram(
-        "tgi_batch_decode_duration", "Seconds that a front end took to make text of a step.", metrics.detokenizing
-    )
+        for name, meaning, histograms in (
+            ("filter", "Seconds taken to send a step's tokens and drop the requests that ended.", metrics.publishing),
+            ("decode", "Seconds that a front end took to make text of a step.", metrics.detokenizing),
+        ):
+            page.histogram(f"tgi_batch_{name}_duration", meaning, histograms[method], {"method": method})
 
 
 def _triton_calls(page: Page, calls: ModelCalls, labels: dict[str, str]) -> None:

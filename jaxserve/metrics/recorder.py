@@ -36,8 +36,8 @@ class Recorder:
         self.failures = {name: Number(table) for name in _FAILURES.values()}
         self.accepted_at = [Number(table) for _ in range(MAX_DRAFTS)]
         self.accepted_lengths = Histogram(table, _SIZES[:4])
-        self.first_token, self.token_gap, self.time_per_token, self.checking, self.detokenizing = (
-            Histogram(table, _TOKEN_SECONDS) for _ in range(5)
+        self.first_token, self.token_gap, self.time_per_token, self.checking = (
+            Histogram(table, _TOKEN_SECONDS) for _ in range(4)
         )
         self.latency, self.queueing, self.inference, self.prefill, self.decode = (
             Histogram(table, _REQUEST_SECONDS) for _ in range(5)
@@ -47,7 +47,9 @@ class Recorder:
         )
         self.choices = Histogram(table, _SIZES[:5])
         self.step_tokens, self.step_rows = Histogram(table, _STEP_SIZES), Histogram(table, _STEP_SIZES)
-        self.step_seconds = {method: Histogram(table, _TOKEN_SECONDS) for method in ("prefill", "decode")}
+        self.step_seconds, self.publishing, self.detokenizing = (
+            {method: Histogram(table, _TOKEN_SECONDS) for method in ("prefill", "decode")} for _ in range(3)
+        )
         self.prompt_rows, self.decode_rows, self.prefill_tokens = (Number(table) for _ in range(3))  # in the last step
         self.models: dict[str, ModelCalls] = {}
 
@@ -74,10 +76,10 @@ class Recorder:
         self.cached_tokens.add(progress.cached_tokens)
         self.first_token.add(progress.first_token - progress.arrived)
 
-    def stepped(self, tokens: int, gaps: list[float], accepted: list[int], seconds: float) -> None:
+    def stepped(self, method: str, tokens: int, gaps: list[float], accepted: list[int], seconds: float) -> None:
         """Requests that ran in the same two steps have the same gap, so there are few different ones."""
         self.output_tokens.add(tokens)
-        self.detokenizing.add(seconds)
+        self.detokenizing[method].add(seconds)
         for gap, times in Counter(gaps).items():
             self.token_gap.add(gap, times)
         for count, times in Counter(accepted).items() if accepted else ():
@@ -103,15 +105,21 @@ class Recorder:
             self.max_tokens.add(progress.params.max_tokens)
 
     def launched(self, plan: "Plan", seconds: float) -> None:
-        """A row with several tokens, or with no sample, is in its prompt."""
-        decoding = int((plan.samples & (plan.counts == 1)).sum())
-        rows, tokens = plan.num_seqs, plan.num_tokens
+        decoding, rows, tokens = _decoding_rows(plan), plan.num_seqs, plan.num_tokens
         self.prompt_rows.set(rows - decoding)
         self.decode_rows.set(decoding)
         self.prefill_tokens.set(tokens - decoding)
         self.step_tokens.add(tokens)
         self.step_rows.add(rows)
         self.step_seconds["decode" if decoding == rows else "prefill"].add(seconds)
+
+    def published(self, plan: "Plan", seconds: float) -> None:
+        self.publishing["decode" if _decoding_rows(plan) == plan.num_seqs else "prefill"].add(seconds)
+
+
+def _decoding_rows(plan: "Plan") -> int:
+    """A row with several tokens, or with no sample, is in its prompt."""
+    return int((plan.samples & (plan.counts == 1)).sum())
 
 
 class ModelCalls:

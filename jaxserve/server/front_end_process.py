@@ -71,6 +71,7 @@ async def _serve(supervisor: Supervisor, start: Start, engine: socket.socket) ->
         max_logprobs=start.server.max_logprobs,
         name=str(os.getpid()),
         metrics=metrics,
+        house_rules=start.server.check_request,
     )
     serving.begin(client)
     await rpc.show_health()

@@ -19,14 +19,15 @@ from jaxserve.config import EngineOptions, flag
 from jaxserve.engine.loop import describe
 from jaxserve.errors import CheckpointError, EngineStoppedError, GenerationError, InvalidInputError
 from jaxserve.frontends.rpc import parse
-from jaxserve.server.options import ServerOptions
+from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
 from jaxserve.shard import generate_pb2 as pb
 from jaxserve.shard.service import Service
 
 logger = logging.getLogger("jaxserve")
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["TextGenerationService"]
-_OWN_OPTIONS = ("shard_uds_path", "json_output", "watermark_gamma", "watermark_delta")
+_OWN_OPTIONS = ("shard_uds_path", "json_output", "max_input_tokens", "watermark_gamma", "watermark_delta")
+_LISTENING_OPTIONS = ("host", *DEFAULT_PORTS, "api_server_count")
 _ROUTERS_ENGINE_OPTIONS = ("batch_scheduler_policy", "max_queued_requests")
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _MAX_DETAIL_LENGTH = 512  # escaped, it stays under the 8 KiB of metadata that clients accept
@@ -74,7 +75,7 @@ def _handler(
         except Exception as error:
             reason = describe(error)
             logger.exception("%s failed", name)
-            if name != "Warmup":  # the cache may have been donated to a step that never ran
+            if service.is_warm:  # the cache may have been donated to a step that never ran
                 statuses.put(1)
         context.set_code(grpc.StatusCode.INTERNAL)
         context.set_details(reason[:_MAX_DETAIL_LENGTH])
@@ -84,17 +85,22 @@ def _handler(
 
 
 def _check_options(options: EngineOptions, server_options: ServerOptions) -> None:
-    for given in (server_options, options):
-        for field in dataclasses.fields(given):
-            is_routers = field.name in _ROUTERS_ENGINE_OPTIONS if given is options else field.name not in _OWN_OPTIONS
-            if is_routers and getattr(given, field.name) != field.default:
-                raise InvalidInputError(
-                    f"{flag(field.name)} cannot be used with --shard-uds-path: TGI's router faces the clients and "
-                    "forms the batches, so such settings are its own"
-                )
+    routers = [name for name in _changed(server_options) if name not in _OWN_OPTIONS]
+    routers += [name for name in _changed(options) if name in _ROUTERS_ENGINE_OPTIONS]
+    if refused := [name for name in routers if name not in _LISTENING_OPTIONS]:
+        raise InvalidInputError(
+            f"{flag(refused[0])} cannot be used with --shard-uds-path: TGI's router faces the clients and forms the "
+            "batches, so such settings are its own"
+        )
+    if routers:
+        logger.warning("A shard opens no port, so these are not used: %s", ", ".join(map(flag, routers)))
     for name in ("speculative_config", "logits_processors", "skip_tokenizer_init"):
         if getattr(options, name):
             raise InvalidInputError(f"{flag(name)} is not supported with --shard-uds-path")
+
+
+def _changed(options: EngineOptions | ServerOptions) -> list[str]:
+    return [field.name for field in dataclasses.fields(options) if getattr(options, field.name) != field.default]
 
 
 def _check_socket(path: str) -> None:

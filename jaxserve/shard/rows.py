@@ -63,6 +63,7 @@ class Rows:
         keys = np.frombuffer(chained, _KEY)
         held = np.zeros(len(table) + 1, bool)
         held[: len(keys)] = self._keys[table[: len(keys)]] == keys
+        held[-(-cached // size) :] = False  # they will be written, perhaps with NaN
         self._keys[table[~held[:-1]]] = _NO_KEY
         return Run(request, table, keys, prompt, computed=min(cached, int(held.argmin()) * size, len(prompt) - 1))
 

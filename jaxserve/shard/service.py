@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxserve.config import EngineOptions
 from jaxserve.engine import intake
+from jaxserve.engine.start import start
 from jaxserve.errors import EngineStoppedError
 from jaxserve.frontends.tgi.options import TgiOptions
 from jaxserve.models.loading import open_model
@@ -25,6 +26,7 @@ class Service:
         source = {name: getattr(options, name) for name in ("revision", "download_dir", "load_format", "quantization")}
         self._dtype = open_model(options.model, dtype=options.dtype, **source).dtype
         self._warmed: Batches | None = None
+        self._sizes: tuple[EngineOptions, int] | None = None  # what it was warmed for
 
     def ServiceDiscovery(self, call: pb.ServiceDiscoveryRequest) -> pb.ServiceDiscoveryResponse:
         return pb.ServiceDiscoveryResponse(urls=[f"unix://{self._path}"])
@@ -44,19 +46,13 @@ class Service:
         return pb.HealthResponse()
 
     def Warmup(self, call: pb.WarmupRequest) -> pb.WarmupResponse:
-        options = warmup.engine_options(self._options, call)
-        self._warmed = None
-        gc.unfreeze()
-        gc.collect()  # memory is measured without the last Warmup's weights and cache
-        gc.disable()  # collections would take a quarter of the time that lowering takes
-        try:
-            self._warmed, reply = warmup.warm_up(options, self._tokenizer, self._tgi, call)
-        finally:
-            gc.enable()
-        # Compiling leaves so many objects that a full collection would hold up a step.
-        gc.collect()
-        gc.freeze()
-        return reply
+        """A router that restarts with the same limits finds the weights, the cache and the programs ready."""
+        sizes = warmup.engine_options(self._options, call), call.max_prefill_tokens
+        if self._warmed is None or sizes != self._sizes:
+            self._start(*sizes)
+            self._sizes = sizes
+        self._batches.clear(None)
+        return warmup.prove(self._batches, self._tokenizer, call, self._tgi.max_input_tokens)
 
     def Prefill(self, call: pb.PrefillRequest) -> pb.PrefillResponse:
         return self._batches.prefill(call)
@@ -71,6 +67,24 @@ class Service:
         if self._warmed is not None:
             self._warmed.clear(call.id if call.HasField("id") else None)
         return pb.ClearCacheResponse()
+
+    @property
+    def is_warm(self) -> bool:
+        return self._warmed is not None
+
+    def _start(self, options: EngineOptions, max_prefill_tokens: int) -> None:
+        self._warmed = None
+        gc.unfreeze()
+        gc.collect()  # memory is measured without the last Warmup's weights and cache
+        gc.disable()  # collections would take a quarter of the time that lowering takes
+        try:
+            runner, info = start(options, self._tokenizer, warm=True)
+            self._warmed = Batches(runner, info, self._tokenizer, self._tgi, max_prefill_tokens)
+        finally:
+            gc.enable()
+        # Compiling leaves so many objects that a full collection would hold up a step.
+        gc.collect()
+        gc.freeze()
 
     @property
     def _batches(self) -> Batches:

@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from jaxserve import checks
 from jaxserve.config import EngineInfo, EngineOptions
-from jaxserve.engine.start import start
 from jaxserve.errors import InvalidInputError
-from jaxserve.frontends.tgi.options import TgiOptions
 from jaxserve.runner import memory
 from jaxserve.shard import generate_pb2 as pb
 from jaxserve.shard.batches import Batches
@@ -32,28 +30,28 @@ def engine_options(options: EngineOptions, call: pb.WarmupRequest) -> EngineOpti
     return replace(options, max_model_len=total, max_num_batched_tokens=min(step, budget))
 
 
-def warm_up(
-    options: EngineOptions, tokenizer: Tokenizer, tgi: TgiOptions, call: pb.WarmupRequest
-) -> tuple[Batches, pb.WarmupResponse]:
-    runner, info = start(options, tokenizer, warm=True)
+def prove(
+    batches: Batches, tokenizer: Tokenizer, call: pb.WarmupRequest, max_input_tokens: int | None
+) -> pb.WarmupResponse:
+    """Settles the limits, and runs the call's batch. `max_input_tokens` is the shard's own flag."""
+    info = batches.info
     # Block 0 is for health checks. The router would queue for ever a request that needs more than the others.
     total = min(info.max_model_len, info.kv_cache_tokens - info.block_size)
-    longest = call.max_input_tokens or total - 1
+    longest = call.max_input_tokens or max_input_tokens or total - 1
     if total < max(call.max_total_tokens, longest + 1, 2):
         raise InvalidInputError(
             f"max_total_tokens can be {total} at most, and max_input_tokens one less: max_model_len is "
             f"{info.max_model_len}, and the cache holds {info.kv_cache_tokens} tokens with the block for health checks"
         )
-    batches = Batches(runner, info, tokenizer, tgi, call.max_prefill_tokens)
     lengths = [min(len(prompt_of(request, tokenizer)), longest) for request in call.batch.requests]
-    _prove(batches, _with_blocks(call.batch, lengths, total, info))
+    _run(batches, _with_blocks(call.batch, lengths, total, info))
     news = (request.stopping_parameters.max_new_tokens for request in call.batch.requests)
     logger.info(
         "Warmup: %d requests need %d slots, and the cache has %d beside steps of %d tokens; %s attention",
         *(len(lengths), sum(map(slots_needed, lengths, news)), info.kv_cache_tokens),
         *(info.max_num_batched_tokens, info.attention),
     )
-    return batches, pb.WarmupResponse(
+    return pb.WarmupResponse(
         max_supported_total_tokens=info.kv_cache_tokens, max_input_tokens=longest, max_total_tokens=total
     )
 
@@ -73,7 +71,7 @@ def _with_blocks(given: pb.Batch, lengths: list[int], total: int, info: EngineIn
     return batch
 
 
-def _prove(batches: Batches, batch: pb.Batch) -> None:
+def _run(batches: Batches, batch: pb.Batch) -> None:
     if batch.requests:
         reply: pb.PrefillResponse | pb.DecodeResponse = batches.prefill(pb.PrefillRequest(batch=batch))
         while reply.HasField("batch"):

@@ -228,7 +228,7 @@ def test_chat_and_vertex(tiny_server):
     ]
     predictions = json.load(tiny_server.http("/vertex", {"instances": instances}))["predictions"]
     assert predictions == [CASE["text"], chat.choices[0].message.content]
-    for bad in ([], instances * 3, [{}], [instances[0] | {"seed": 1}], [instances[1] | {"tools": []}]):
+    for bad in ([], instances * 513, [{}], [instances[0] | {"seed": 1}], [instances[1] | {"tools": []}]):
         assert tiny_server.http("/vertex", {"instances": bad}).status == 422
 
 

@@ -40,17 +40,10 @@ class Generate(Struct):
     stream: bool | None = None
 
 
-class Chat(Struct):
+class VertexChat(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The part of a chat request that /vertex takes. The rest, such as tools, is refused by name."""
+
     messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
-
-
-class VertexInstance(Struct, kw_only=True, forbid_unknown_fields=True):
-    """Either `inputs` with its `parameters`, or a conversation with the rest."""
-
-    inputs: str | None = None
-    parameters: Parameters | None = None
-    messages: list[dict[str, Any]] | None = None
     model: str | None = None
     max_tokens: int | None = None
     temperature: float | None = None
@@ -61,7 +54,7 @@ class VertexInstance(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Vertex(Struct):
-    instances: list[VertexInstance]
+    instances: list[dict[str, Any]]  # each a `Generate` or a `VertexChat`
 
 
 class PrefillToken(Struct, gc=False):

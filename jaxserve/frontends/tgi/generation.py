@@ -1,10 +1,8 @@
 """Runs a checked request on the engine, and tells of its tokens as TGI does."""
 
-import asyncio
 import contextlib
 import math
-from collections.abc import AsyncGenerator, Coroutine, Iterable
-from typing import Any
+from collections.abc import AsyncGenerator
 
 from jaxserve.engine.client import Stream
 from jaxserve.frontends.serving import Serving
@@ -43,7 +41,7 @@ class Generation:
 
     async def events(self, prefix: str = "") -> AsyncGenerator[list[StreamEvent]]:
         """Those that are ready, each time. Closing it cancels the request. `prefix` goes before the whole text."""
-        with await self._serving.client.open(self._job.prompt, self._params) as stream:
+        with await self._serving.client.open(self._job.prompt, self._params, arrived=self._job.arrived) as stream:
             self.progress = stream.progress
             async for result in stream:
                 events = self._read(result)
@@ -97,18 +95,10 @@ class Generation:
 
     def _end(self, stream: Stream, last: StreamEvent, prefix: str) -> None:
         output = self.output
-        stream.close("stop")  # a stop sequence is no abort, though the engine knows nothing of it
+        # The engine knows nothing of a stop sequence. It is no abort, and tokens that came after it do not count.
+        stream.progress.tokens = output.generated_tokens
+        stream.close("stop")
         last.generated_text = prefix + output.text()
         if self._job.parameters.details:
             length = len(self._job.prompt)
             last.details = StreamDetails(output.finish_reason, output.generated_tokens, self._seed, length)
-
-
-async def together[T](calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Their results. If one fails, the others are cancelled."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

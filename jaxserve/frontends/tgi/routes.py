@@ -10,16 +10,19 @@ from typing import Any
 from aiohttp import web
 from msgspec import Raw, structs
 
-from jaxserve import __version__, checks
+from jaxserve import __version__
 from jaxserve.engine import intake
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.bodies import EventStream, decode, encode, json_response, read_body, read_json
-from jaxserve.frontends.grpc import MAX_MESSAGES
-from jaxserve.frontends.serving import Serving
+from jaxserve.frontends.openai import conversation
+from jaxserve.frontends.openai.bodies import Conversation, converted, read
+from jaxserve.frontends.openai.service import Service
+from jaxserve.frontends.serving import Serving, together
 from jaxserve.frontends.tgi import validation
-from jaxserve.frontends.tgi.bodies import Chat, Generate, Parameters, Vertex, VertexInstance
+from jaxserve.frontends.tgi.bodies import Generate, Parameters, Vertex, VertexChat
 from jaxserve.frontends.tgi.errors import TemplateError, error_body
-from jaxserve.frontends.tgi.generation import Generation, together
+from jaxserve.frontends.tgi.generation import Generation
+from jaxserve.frontends.tgi.options import MOST_REQUESTS
 from jaxserve.text.tokenizer import Tokenizer
 
 _LONG = range(sys.maxsize)  # stands for the source of work that must leave the event loop
@@ -30,6 +33,8 @@ _TOKENS_AT_ONCE = 4096  # that /tokenize writes without letting another thread r
 class Routes:
     def __init__(self, serving: Serving) -> None:
         self._serving = serving
+        self._chats = Service(serving)  # so that a conversation is rendered as /v1/chat/completions does it
+        self._max_client_batch_size = serving.options.max_client_batch_size or MOST_REQUESTS
 
     async def generate(self, request: web.Request) -> web.Response:
         reply, headers = await self._generate(*await _read(request))
@@ -49,8 +54,8 @@ class Routes:
         return json_response([reply], headers=headers)
 
     async def vertex(self, request: web.Request) -> web.Response:
-        instances = (await read_json(request, Vertex)).instances
-        if not 0 < len(instances) <= (most := self._serving.options.max_client_batch_size):
+        instances, most = (await read_json(request, Vertex)).instances, self._max_client_batch_size
+        if not 0 < len(instances) <= most:
             raise InvalidInputError(f"`instances` must have 1 to {most} entries. Given: {len(instances)}")
         return json_response({"predictions": await together(map(self._predict, instances))})
 
@@ -60,7 +65,7 @@ class Routes:
 
     async def chat_tokenize(self, request: web.Request) -> web.Response:
         def work() -> dict[str, Any]:
-            text = self._render(decode(raw, Chat))
+            text = self._render(read(decode(raw, dict[str, Any]), Conversation))
             return {"tokenize_response": self._spans(text, special=False), "templated_text": text}
 
         raw = await read_body(request)
@@ -69,18 +74,19 @@ class Routes:
     async def info(self, request: web.Request) -> web.Response:
         serving, limits = self._serving, self._limits
         options, revision = serving.options, serving.engine_options.revision
+        room = serving.client.info.max_num_seqs + serving.client.max_queued_requests
         return json_response(
             {
                 "model_id": serving.model_names[0],
                 "model_sha": revision if re.fullmatch("[0-9a-f]{40}", revision or "") else None,
                 "model_pipeline_tag": "text-generation",
-                "max_concurrent_requests": serving.client.info.max_num_seqs + serving.client.max_queued_requests,
+                "max_concurrent_requests": min(options.max_concurrent_requests or room, room),
                 "max_best_of": options.max_best_of,
                 "max_stop_sequences": options.max_stop_sequences,
                 "max_input_tokens": limits.max_input_tokens,
                 "max_total_tokens": limits.max_total_tokens,
                 "validation_workers": options.front_ends,
-                "max_client_batch_size": options.max_client_batch_size,
+                "max_client_batch_size": self._max_client_batch_size,
                 "router": "jaxserve",
                 "version": __version__,
                 "sha": None,
@@ -99,15 +105,13 @@ class Routes:
 
     async def _job(self, inputs: str, parameters: Parameters, *, stream: bool, special: bool = True) -> validation.Job:
         validation.check_parameters(parameters, self._limits, stream=stream)
-        work = functools.partial(
-            validation.make_job, self._tokenizer, inputs, parameters, self._limits, add_special_tokens=special
-        )
+        given = self._tokenizer, inputs, parameters, self._limits
+        work = functools.partial(validation.make_job, *given, add_special_tokens=special, arrived=time.monotonic())
         return await self._serving.client.prepare(work, _LONG if parameters.grammar else inputs)
 
     async def _generate(
         self, body: Generate, parameters: Parameters, *, special: bool = True
     ) -> tuple[dict[str, Any], dict[str, str]]:
-        began = time.monotonic()
         job = await self._job(body.inputs, parameters, stream=False, special=special)
         detailed, count = bool(parameters.details or parameters.decoder_input_details), parameters.best_of or 1
         others = [Generation(self._serving, self._tokenizer, job, scored=detailed or count > 1) for _ in range(count)]
@@ -119,7 +123,7 @@ class Routes:
         if detailed:
             rest = [structs.replace(one.details(), generated_text=prefix + one.output.text()) for one in others]
             reply["details"] = structs.replace(best.details(), best_of_sequences=rest or None)
-        return reply, self._headers(body) | _timings(best, began)
+        return reply, self._headers(body) | _timings(best)
 
     async def _stream(self, request: web.Request, body: Generate, parameters: Parameters) -> web.StreamResponse:
         """The status goes out first, so even a request that is not valid gets an event."""
@@ -132,21 +136,20 @@ class Routes:
                     await out.send(*events)
         return out.response
 
-    async def _predict(self, instance: VertexInstance) -> str:
-        if instance.inputs is not None and _chat_parameters(instance) == _SAMPLE and instance.messages is None:
-            text, parameters = instance.inputs, instance.parameters or _SAMPLE
-        elif (messages := instance.messages) is not None and instance.inputs is instance.parameters is None:
-            text = await self._serving.client.prepare(lambda: self._render(Chat(messages)), _LONG)
-            parameters = _chat_parameters(instance)
+    async def _predict(self, instance: dict[str, Any]) -> str:
+        if plain := "messages" not in instance:
+            body = converted("instances[]", instance, Generate)
+            parameters = body.parameters or _SAMPLE
         else:
-            raise InvalidInputError("each of `instances` must have `inputs` and `parameters`, or `messages` and theirs")
-        reply, _ = await self._generate(Generate(text), parameters, special=instance.messages is None)
+            chat = converted("instances[]", instance, VertexChat)
+            text = await self._serving.client.prepare(lambda: self._render(Conversation(messages=chat.messages)), _LONG)
+            body, parameters = Generate(text), _chat_parameters(chat)
+        reply, _ = await self._generate(body, parameters, special=plain)
         return reply["generated_text"]
 
-    def _render(self, chat: Chat) -> str:
-        tokenizer, messages = self._tokenizer, checks.items("`messages`", chat.messages, MAX_MESSAGES)
+    def _render(self, chat: Conversation) -> str:
         try:
-            return tokenizer.render_chat(messages, add_generation_prompt=True, tools=chat.tools or None)
+            return conversation.render(self._chats, chat)
         except InvalidInputError as error:
             raise TemplateError(str(error)) from None
 
@@ -172,7 +175,7 @@ async def _read(request: web.Request) -> tuple[Generate, Parameters]:
     return body, body.parameters or _SAMPLE
 
 
-def _chat_parameters(instance: VertexInstance) -> Parameters:
+def _chat_parameters(instance: VertexChat) -> Parameters:
     greedy = instance.temperature == 0
     return Parameters(
         do_sample=not greedy,
@@ -185,9 +188,9 @@ def _chat_parameters(instance: VertexInstance) -> Parameters:
     )
 
 
-def _timings(generation: Generation, began: float) -> dict[str, str]:
+def _timings(generation: Generation) -> dict[str, str]:
     progress, tokens, now = generation.progress, generation.output.generated_tokens, time.monotonic()
-    inference = progress.last_token - progress.scheduled
+    began, inference = progress.arrived, progress.last_token - progress.scheduled
     seconds = {
         "x-total-time": now - began,
         "x-validation-time": progress.queued - began,

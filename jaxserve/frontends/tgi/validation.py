@@ -55,6 +55,7 @@ class Job:
     prompt: list[int]
     max_new_tokens: int
     guide: dict[str, Any]
+    arrived: float  # by `time.monotonic`
 
 
 def check_parameters(parameters: Parameters, limits: Limits, *, stream: bool) -> None:
@@ -77,7 +78,7 @@ def check_parameters(parameters: Parameters, limits: Limits, *, stream: bool) ->
     if (parameters.best_of or 1) > 1:
         if stream:
             raise InvalidInputError("`best_of` != 1 is not supported when streaming tokens")
-        if not chooser(parameters).samples:
+        if not (parameters.temperature or chooser(parameters).samples):
             raise InvalidInputError("you must use sampling when `best_of` is > 1")
         if parameters.seed is not None:
             raise InvalidInputError("`seed` must not be set when `best_of` > 1")
@@ -105,7 +106,13 @@ def chooser(parameters: Parameters) -> Chooser:
 
 
 def make_job(
-    tokenizer: Tokenizer, inputs: str, parameters: Parameters, limits: Limits, *, add_special_tokens: bool
+    tokenizer: Tokenizer,
+    inputs: str,
+    parameters: Parameters,
+    limits: Limits,
+    *,
+    add_special_tokens: bool,
+    arrived: float,
 ) -> Job:
     """Tokenises and compiles, so it may take long."""
     if not inputs:
@@ -114,7 +121,7 @@ def make_job(
     try:
         prompt = tokenizer.encode(inputs, add_special_tokens=add_special_tokens, max_model_len=None if kept else total)
     except InvalidInputError:  # it has read enough to know
-        raise InvalidInputError(f"`inputs` must have less than {most + 1} tokens. Given: more than {total}") from None
+        raise InvalidInputError(f"`inputs` must have less than {most} tokens. Given: more than {total}") from None
     prompt, asked = prompt[-kept:] if kept else prompt, parameters.max_new_tokens
     if not prompt:
         raise InvalidInputError("`inputs` cannot be empty: its text has no tokens")
@@ -123,12 +130,11 @@ def make_job(
             f"`inputs` tokens + `max_new_tokens` must be <= {total}. "
             f"Given: {len(prompt)} `inputs` tokens and {asked} `max_new_tokens`"
         )
-    if len(prompt) > most:
-        raise InvalidInputError(f"`inputs` must have less than {most + 1} tokens. Given: {len(prompt)}")
+    if len(prompt) > most:  # TGI says "less than" and allows as many; clients truncate to the number
+        raise InvalidInputError(f"`inputs` must have less than {most} tokens. Given: {len(prompt)}")
     guide = _guide(parameters.grammar) if parameters.grammar else {}
-    return Job(
-        parameters=parameters, prompt=prompt, max_new_tokens=min(asked or total, total - len(prompt)), guide=guide
-    )
+    new = min(asked or total, total - len(prompt))
+    return Job(parameters=parameters, prompt=prompt, max_new_tokens=new, guide=guide, arrived=arrived)
 
 
 def _guide(grammar: Grammar) -> dict[str, Any]:
