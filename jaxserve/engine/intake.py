@@ -16,6 +16,7 @@ from jaxserve.request import MAX_LOGITS_BYTES, Request, end_ids
 from jaxserve.scheduler import Limits
 from jaxserve.scheduler.groups import length_limit
 from jaxserve.text import grammar
+from jaxserve.text.grammar_text import text_matcher
 from jaxserve.text.tokenizer import Tokenizer, load_tokenizer
 
 type Prompt = str | Sequence[int] | np.ndarray | Mapping[str, Any]
@@ -151,7 +152,10 @@ def _grammar(params: SamplingParams, info: EngineInfo, tokenizer: Tokenizer | No
     require(tokenizer, field)
     if not info.eos_token_ids:
         raise InvalidInputError(f"{field} needs a model with an end token, and {info.model} names none")
-    return grammar.translated(field, getattr(params, field))
+    translation = grammar.translated(field, getattr(params, field))
+    if params.stop:
+        text_matcher(translation)
+    return translation
 
 
 def _check_drafts(ids: Sequence[int], logits: bytes | None, info: EngineInfo) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxserve.params import SamplingParams, group_size, is_ranked, scores_prompt
+from jaxserve.params import group_size, is_ranked, scores_prompt
 from jaxserve.request import CompletionOutput, Detail, Event, FinishReason, Logprob, Request, RequestOutput, Scored
 from jaxserve.text.detokenize import TextStream
 from jaxserve.text.tokenizer import Tokenizer
@@ -22,7 +22,7 @@ class Transcript:
         self._name, self._tokenizer, self._prompt = request.request_id, tokenizer, prompt
         self._prompt_token_ids = list(request.prompt_token_ids)
         count = params.n if params.use_beam_search else self.size
-        self._choices = [_Choice(params, tokenizer, self._prompt_token_ids) for _ in range(count)]
+        self._choices = [_Choice(request, tokenizer, self._prompt_token_ids) for _ in range(count)]
         self._open = count
         self._ranked = is_ranked(params)
         self._num_cached_tokens = self._untaken = 0
@@ -97,10 +97,11 @@ class Transcript:
 
 
 class _Choice:
-    def __init__(self, params: SamplingParams, tokenizer: Tokenizer | None, prompt_token_ids: list[int]) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer | None, prompt_token_ids: list[int]) -> None:
         self.finish_reason: FinishReason | None = None
         self.has_news = False
-        self._params, self._tokenizer = params, tokenizer
+        params = self._params = request.params
+        self._tokenizer = tokenizer
         self._stream: TextStream | None = None
         if tokenizer is not None:
             self._stream = TextStream(
@@ -109,6 +110,7 @@ class _Choice:
                 stop=params.stop or (),
                 include_stop=params.include_stop_str_in_output,
                 skip_special_tokens=params.skip_special_tokens,
+                grammar=request.grammar,
             )
         self._summed = params.logprobs is not None or is_ranked(params)
         self._stop_reason: int | str | None = None

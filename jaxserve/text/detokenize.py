@@ -1,8 +1,9 @@
 """A request's output as text, cut at its first stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxserve.text.decoder import Decoder
+from jaxserve.text.grammar_text import GuidedText
 from jaxserve.text.tokenizer import Tokenizer
 
 
@@ -10,7 +11,8 @@ class TextStream:
     """Turns output tokens into the text that continues the prompt. What it returns is never taken back.
 
     The stop string that ends first wins, and the longest of those that end together, so the cut does not depend on how
-    the text is split into tokens. Stops are not sought in the prompt.
+    the text is split into tokens. Stops are not sought in the prompt. With a `grammar`, one counts only if the text
+    that it leaves is valid.
     """
 
     def __init__(
@@ -21,6 +23,7 @@ class TextStream:
         stop: str | Sequence[str] = (),
         include_stop: bool = False,
         skip_special_tokens: bool = True,
+        grammar: str | None = None,
     ) -> None:
         self.stopped_by: str | None = None
         self._decoder = Decoder(tokenizer.vocabulary, prompt_ids, skip_special_tokens=skip_special_tokens)
@@ -29,6 +32,7 @@ class TextStream:
         self._include_stop = include_stop
         # The longest end of the text that starts a stop string. It is held back, unless stops are included anyway.
         self._tail = ""
+        self._guided = GuidedText(grammar) if grammar and self._stops else None  # has read all but that tail
 
     def push(self, token: int, *, check_stops: bool = True) -> str:
         """The text that is now certain. Without `check_stops`, a stop string that ends in this token is plain text."""
@@ -46,6 +50,8 @@ class TextStream:
         starts = (i for i, char in enumerate(text) if char in self._initials and self._starts_a_stop(text[i:]))
         start = next(starts, len(text))
         self._tail = text[start:]
+        if self._guided:
+            self._guided.extend(text[:start])
         return piece if self._include_stop else text[:start]
 
     def flush(self) -> str:
@@ -57,8 +63,16 @@ class TextStream:
 
     def _first_stop(self, text: str, seen: int) -> tuple[int, int] | None:
         """The end and start of the first stop string that ends after `seen` characters."""
-        starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
-        return min(((start + len(stop), start) for start, stop in starts if start >= 0), default=None)
+        for end, start in sorted(self._matches(text, seen)):
+            if not self._guided or self._guided.may_end_after(text[: end if self._include_stop else start]):
+                return end, start
+        return None
+
+    def _matches(self, text: str, seen: int) -> Iterator[tuple[int, int]]:
+        for stop in self._stops:
+            start = max(-1, seen - len(stop))
+            while (start := text.find(stop, start + 1)) >= 0:
+                yield start + len(stop), start
 
     def _starts_a_stop(self, text: str) -> bool:
         return any(len(text) < len(stop) and stop.startswith(text) for stop in self._stops)

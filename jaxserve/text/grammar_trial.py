@@ -5,25 +5,41 @@ so that it starts in milliseconds. Arguments: the field's name, and the seconds 
 input; the translation, or else the reason and exit status 1, goes to standard output.
 """
 
+import functools
+import json
+import math
+import re
 import resource
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+END = 256  # the token after the bytes
 
 _MEMORY_BYTES = 2**31
 _STACK_BYTES = 2**20  # less than that of any thread that will use the grammar
 # A model that is unsure what to write would otherwise fill its output with white space.
 _WHITE_SPACE = r"[ \n\r\t]{1,32}"
+_EXACT = 2**53  # llguidance reads a schema's numbers as floats, which lack most integers past this
+_INWARDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
+# A literal or a class, or else white space and comments, with the bar that follows them.
+_GBNF_PART = re.compile(r"""  "(?:\\.|[^"\\])*"  |  \[(?:\\.|[^]\\])*]  |  (?:\s|\#.*)++(\|)?  """, re.VERBOSE)
 
 
 def translate(field: str, text: str) -> str:
     if field == "json_schema":
         # A schema's own `x-guidance` must not let through an output that fails to validate.
         strict = {"lenient": False, "coerce_one_of": False}
+        if re.search(r"\d{16}", text):
+            text = json.dumps(json.loads(text, object_hook=_with_exact_numbers))
         grammar = LLMatcher.grammar_from_json_schema(text, {"whitespace_pattern": _WHITE_SPACE}, strict)  # type: ignore[arg-type]
+    elif field == "grammar":
+        grammar = LLMatcher.grammar_from_lark(_as_lark(text))
     else:
         grammar = grammar_from(field, text)  # type: ignore[arg-type]
     limits = LLParserLimits(verbose_errors=False)
@@ -31,11 +47,34 @@ def translate(field: str, text: str) -> str:
     if failed:
         raise ValueError(messages[0])
     # Any other error here may be for want of the model's special tokens.
-    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=limits)
+    matcher = LLMatcher(byte_tokenizer(), grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()
     if matcher.get_error().startswith("NoExtensionBias"):
         raise ValueError("no text matches it")
     return grammar
+
+
+def _with_exact_numbers(schema: dict[str, Any]) -> dict[str, Any]:
+    """Rounds each large bound inwards, and refuses a large constant."""
+    for key, value in schema.items():
+        if key in _INWARDS and _is_large(value):
+            rounded, inwards = float(value), _INWARDS[key]
+            inside = rounded > value if inwards > 0 else rounded < value
+            schema[key] = int(rounded if inside else math.nextafter(rounded, inwards))
+        elif key in ("const", "enum") and any(map(_is_large, value if isinstance(value, list) else [value])):
+            raise ValueError(f"{key} has an integer of 2^53 or more, which may be rounded; use a string")
+    return schema
+
+
+def _is_large(value: object) -> bool:
+    return isinstance(value, int) and abs(value) >= _EXACT
+
+
+def _as_lark(text: str) -> str:
+    if not re.search(r"(?m)^[ \t]*[\w<>-]+[ \t]*::=", text):
+        return text
+    # In xgrammar's EBNF, an alternative may start a line.
+    return gbnf_to_lark(_GBNF_PART.sub(lambda part: " |" if part[1] else part[0], text))
 
 
 class _Bytes(SimpleNamespace):
@@ -43,9 +82,12 @@ class _Bytes(SimpleNamespace):
         return list(text)
 
 
-def _byte_tokenizer() -> LLTokenizer:
-    tokens = [bytes([byte]) for byte in range(256)] + [b"<end>"]
-    return LLTokenizer(TokenizerWrapper(_Bytes(tokens=tokens, eos_token_id=256, bos_token_id=None)), slices=[])
+@functools.cache
+def byte_tokenizer() -> LLTokenizer:
+    tokens = [bytes([byte]) for byte in range(256)] + [
+        b"\xff<end>"
+    ]  # the mark of a special token, which no text matches
+    return LLTokenizer(TokenizerWrapper(_Bytes(tokens=tokens, eos_token_id=END, bos_token_id=None)), slices=[])
 
 
 def main() -> int:

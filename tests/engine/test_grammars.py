@@ -84,6 +84,13 @@ def test_an_end_token_comes_only_where_the_grammar_may_end(tiny_llm):
         assert re.fullmatch(r"[0-689]{3}", output.text) and output.token_ids[3:] == [end]
 
 
+def test_a_stop_string_does_not_cut_a_valid_output_short(tiny_llm):
+    (output,) = tiny_llm.generate(
+        PROMPT, SamplingParams(regex="a,b(,c)*", stop=",", logit_bias={EOS: -50, END_OF_TURN: -50})
+    )[0].outputs
+    assert (output.text, output.stop_reason) == ("a,b", ",")
+
+
 def test_a_grammar_that_fails_as_it_runs_ends_only_its_request(tiny_llm, caplog):
     params = [
         SamplingParams(grammar="start: <|nonesuch|>"),
@@ -146,6 +153,7 @@ def chained(rule, count=3000):
         ({"grammar": "root ::= nothing\x1b"}, r"grammar cannot be used: .*\\x1b"),
         ({"grammar": "start: r0\n" + chained('r{}: r{} "a"\n') + 'r3000: "b"'}, "nested too deeply"),
         ({"grammar": "root ::= r0\n" + chained('r{} ::= "a" r{}\n', 6000) + 'r6000 ::= "b"'}, "more than 1 s"),
+        ({"grammar": "start: <|im_end|>", "stop": "a"}, "stop cannot be used with a grammar that names tokens"),
         ({"choice": []}, "choice must be a list of strings"),
         ({"choice": "yes"}, "choice must be a list"),
         ({"regex": "a", "json_object": True}, "regex cannot be given with json_object"),
