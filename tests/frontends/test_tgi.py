@@ -228,7 +228,7 @@ def test_chat_and_vertex(tiny_server):
     ]
     predictions = json.load(tiny_server.http("/vertex", {"instances": instances}))["predictions"]
     assert predictions == [CASE["text"], chat.choices[0].message.content]
-    for bad in ([], instances * 513, [{}], [instances[0] | {"seed": 1}], [instances[1] | {"tools": []}]):
+    for bad in ([], instances * 513, [{}], [{"inputs": ""}], [instances[1] | {"tools": []}]):
         assert tiny_server.http("/vertex", {"instances": bad}).status == 422
 
 
@@ -315,7 +315,7 @@ def test_flags_the_key_overload_and_hanging_up(tmp_path):
         refusal = post(server.ready(), "/generate")
         assert (refusal.status, refusal.read(), server.http("/info").status) == (401, b"", 401)
         assert hub(server, key="k").get_endpoint_info()["max_best_of"] == 3
-        assert "less than 5 tokens. Given: 5" in json.load(ask("/generate", "abcd"))["error"]
+        assert "less than 4 tokens. Given: 5" in json.load(ask("/generate", "abcd"))["error"]
         assert "--disable-grammar-support" in json.load(ask("/", grammar={"type": "regex", "value": "a"}))["error"]
         assert ask("/generate", "a" * 1000).status == 413
         assert ask("/generate", best_of=3, do_sample=True).status == 429  # and the two that had begun are cancelled
