@@ -1,5 +1,6 @@
 """Splits a reply into the model's reasoning, which `<think>` and `</think>` enclose, and the rest."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from jaxserve.text.scanner import Scanner, Step
@@ -46,3 +47,24 @@ class ReasoningParser:
                 yield from scanner.until((CLOSE,), self._reasoning.append)
                 yield from scanner.take(CLOSE, held.append)
         yield from scanner.until((), self._rest.append)
+
+
+class ReasoningCounter:
+    """Counts the tokens between the tags, for a tokenizer that has a token for each."""
+
+    def __init__(self, opening: int | None, closing: int) -> None:
+        self._opening, self._closing = opening, closing
+        self._before_closing, self._closed, self._reasons = 0, False, False
+
+    def feed(self, token_ids: Sequence[int], reasoning: str) -> None:
+        """`reasoning` is what the parser made of these tokens: a reply need not have any."""
+        self._reasons |= bool(reasoning)
+        for token in () if self._closed else token_ids:
+            if token == self._closing:
+                self._closed = True
+                break
+            self._before_closing += token != self._opening
+
+    @property
+    def count(self) -> int:
+        return self._before_closing if self._reasons else 0

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from jaxserve.config import EngineInfo, EngineStats
-from jaxserve.request import Event, end_ids
+from jaxserve.request import Detail, Event, end_ids
 
 FAIL = 1  # the request alone fails
 CRASH = 2  # the step raises
@@ -68,9 +68,17 @@ class Engine:
     def step(self):
         time.sleep(0.0003)
         running = list(itertools.islice(self.live.values(), self.info.max_num_seqs))
-        events = [event for request in running if (event := self.advance(request))]
+        events = [event for request in running if (event := self.score_prompt(request))]
+        events += [event for request in running if (event := self.advance(request))]
         self.abort(event.request_id for event in events if event.finish_reason)
         return events
+
+    def score_prompt(self, request):
+        if request.params.prompt_logprobs is None or self.made[request.request_id]:
+            return None
+        scores = [[(token, -8.0, 30)] for token in request.prompt_token_ids[1:]]
+        detail = Detail(prompt_count=len(request.prompt_token_ids), prompt_logprobs=scores)
+        return Event(request.request_id, None, detail=detail)
 
     def advance(self, request):
         params, prompt, made = request.params, request.prompt_token_ids, self.made[request.request_id]

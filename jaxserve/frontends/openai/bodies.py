@@ -16,6 +16,9 @@ _UNSUPPORTED = {
     "prompt_embeds": "send text or token ids",
     "sampler_priority": "temperature_last and min_p_last are the steps that can move",
     "repetition_detection": "use dry_multiplier or no_repeat_ngram_size",
+    "custom_token_bans": "use bad_words_ids or logit_bias",
+    "watermarking": "watermark is TGI's green list, which has its own detector",
+    "return_token_offsets": "/v1/completions gives text_offset, with echo and logprobs",
     "logprob_token_ids": "use logprobs",
     "thinking_token_budget": "use max_tokens",
     "kv_transfer_params": "prefill and decode run in one server",
@@ -54,8 +57,10 @@ class Completion(Generation, kw_only=True):
 
 class Function(msgspec.Struct):
     name: str
+    description: str | None = None
     parameters: dict[str, Any] | None = None
-    arguments: dict[str, Any] | None = None  # TGI's name for them
+    strict: bool | None = None
+    arguments: dict[str, Any] | None = None  # TGI's name for the parameters
 
 
 class Tool(msgspec.Struct):
@@ -67,7 +72,7 @@ class Conversation(msgspec.Struct, kw_only=True):
     """What a chat's prompt is made from."""
 
     messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None  # as they came, for the template
+    tools: list[Tool] | None = None
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -85,6 +90,7 @@ class Chat(Generation, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    return_prompt_text: bool = False
 
 
 class Tokenize(msgspec.Struct, kw_only=True):

@@ -3,7 +3,9 @@
 import re
 import secrets
 import string
+import time
 import uuid
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,8 +20,7 @@ from jaxserve.frontends.openai.replies import Reply
 from jaxserve.frontends.openai.service import Service
 from jaxserve.params import MAX_LOGPROBS, SamplingParams
 from jaxserve.request import CompletionOutput, RequestOutput
-from jaxserve.text.chat import content_text
-from jaxserve.text.reasoning import CLOSE, OPEN, ReasoningParser, Thinking, thinking_after
+from jaxserve.text.reasoning import CLOSE, OPEN, ReasoningCounter, ReasoningParser, Thinking, thinking_after
 from jaxserve.text.tool_calls import MARKERS, CallPiece, ToolCallParser
 
 _TAGS_AT_END = re.compile(rf"(?:(?:{OPEN}|{CLOSE})\s*)+$")
@@ -29,6 +30,7 @@ _END_LENGTH = 64  # characters
 class _Turn(NamedTuple):
     """What to expect of the reply."""
 
+    prompt: str
     role: str
     echoed: str
     thinking: Thinking
@@ -38,6 +40,7 @@ class _Turn(NamedTuple):
 
 async def chat(service: Service, request: web.Request) -> web.StreamResponse:
     body, raw = await service.read(request)
+    arrived = time.monotonic()
 
     def prepare() -> tuple[Chat, dict[str, Any], list[int], Guide | None, _Turn]:
         asked, talk = read(body, Chat), read(body, Conversation)
@@ -52,7 +55,7 @@ async def chat(service: Service, request: web.Request) -> web.StreamResponse:
 
     asked, fields, ids, guide, turn = await service.serving.client.prepare(prepare, raw)
     params = await service.params(fields, [ids], guide, turn.thinking)
-    return await _Messages(service, asked, ids, params, turn).send(request)
+    return await _Messages(service, asked, ids, params, turn).send(request, arrived)
 
 
 def _fields(service: Service, body: Body, asked: Chat) -> dict[str, Any]:
@@ -100,14 +103,14 @@ def _turn(
 ) -> _Turn:
     last = talk.messages[-1]
     role = service.options.response_role if talk.add_generation_prompt else last["role"]
-    said = content_text("messages", last)
+    said = conversation.last_text(talk)
     parser = service.options.reasoning_parser
     if talk.continue_final_message:  # an answer that has begun is past its reasoning
         thinking = thinking_after(parser, said if OPEN in said or not said else CLOSE)
     else:
         tags = _TAGS_AT_END.search(prompt[-_END_LENGTH:])
         thinking = thinking_after(parser, tags[0] if tags else "")
-    return _Turn(role, said if asked.echo and last["role"] == role else "", thinking, form, names)
+    return _Turn(prompt, role, said if asked.echo and last["role"] == role else "", thinking, form, names)
 
 
 def _has_special_tags(service: Service, turn: _Turn) -> bool:
@@ -127,6 +130,11 @@ class _Messages(Reply):
         # By choice.
         self._thoughts = [ReasoningParser(turn.thinking) for _ in range(params.n) if turn.thinking != "never"]
         self._calls = [ToolCallParser(turn.form, turn.names) for _ in range(params.n) if turn.form]
+        self._counters: list[ReasoningCounter] = []
+        if service.options.reasoning_parser and (closing := guides.added_token(service.tokenizer, CLOSE)) is not None:
+            opening = guides.added_token(service.tokenizer, OPEN)
+            self._counters = [ReasoningCounter(opening, closing) for _ in range(params.n)]
+        self._shows_tokens = asked.include_reasoning or not self._thoughts  # they would spell the reasoning out
 
     def _opening(self, index: int) -> Json:
         delta = {"role": self._turn.role, "content": self._turn.echoed}
@@ -134,19 +142,27 @@ class _Messages(Reply):
 
     def _of_prompt(self, result: RequestOutput) -> Json:
         ids = {"prompt_token_ids": result.prompt_token_ids} if self._asked.return_token_ids else {}
-        return {"prompt_logprobs": logprobs.for_prompt(result.prompt_logprobs), **ids}
+        text = {"prompt_text": self._turn.prompt} if self._asked.return_prompt_text else {}
+        return {"prompt_logprobs": logprobs.for_prompt(result.prompt_logprobs), **ids, **text}
+
+    def _of_output(self, indices: Iterable[int]) -> Json:
+        if not self._counters:
+            return {}
+        return {"completion_tokens_details": {"reasoning_tokens": sum(self._counters[i].count for i in indices)}}
 
     def _choice(self, index: int, result: RequestOutput, output: CompletionOutput, first: bool) -> Json | None:
         asked, reason = self._asked, output.finish_reason
         reasoning, content, calls, called = "", output.text, list[CallPiece](), False
         if self._thoughts:
             reasoning, content = self._thoughts[index].feed(content, last=reason is not None)
+            if self._counters:
+                self._counters[index].feed(output.token_ids, reasoning)
             reasoning = reasoning if asked.include_reasoning else ""
         if self._calls:
             content, calls, called = self._parse_calls(self._calls[index], content, reason is not None)
         if asked.stream:
             kind, message = "delta", self._delta(reasoning, content, calls)
-            if not (message or reason or output.logprobs or asked.return_token_ids):
+            if not (message or reason or (self._shows_tokens and (output.logprobs or asked.return_token_ids))):
                 return None
         else:
             kind, message = "message", self._message(reasoning, content, calls)
@@ -157,9 +173,9 @@ class _Messages(Reply):
             "finish_reason": "tool_calls" if called and reason == "stop" and self._turn.form != "arguments" else reason,
             "stop_reason": output.stop_reason,
         }
-        if output.logprobs is not None:
+        if output.logprobs is not None and self._shows_tokens:
             choice["logprobs"] = logprobs.for_chat(output.token_ids, output.logprobs, asked.top_logprobs, self._names)
-        if asked.return_token_ids:
+        if asked.return_token_ids and self._shows_tokens:
             choice["token_ids"] = output.token_ids
         return choice
 

@@ -1,5 +1,6 @@
 """`/v1/completions`."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +23,11 @@ MAX_REPEATED = 1 << 22  # a prompt's tokens and logprobs, as its choices after t
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
     body, raw = await service.read(request)
+    arrived = time.monotonic()
 
     def prepare() -> tuple[Completion, dict[str, Any], list[list[int]], Guide | None]:
         asked, fields = read(body, Completion), service.fields(body)
-        if "max_tokens" not in body and service.defaults.max_tokens is None:
+        if "max_tokens" not in body:  # to Aphrodite, null is all that fits
             fields["max_tokens"] = DEFAULTS["max_tokens"]
         if fields.get("max_tokens") == 0 and not asked.echo:
             raise InvalidInputError("max_tokens must be at least 1, unless echo is true")
@@ -40,14 +42,15 @@ async def complete(service: Service, request: web.Request) -> web.StreamResponse
     asked, fields, prompts, guide = await service.serving.client.prepare(prepare, raw)
     params = await service.params(fields, prompts, guide, "never")
     _check_size(asked, prompts, params)
-    return await _Completions(service, asked, prompts, params, body.get("prompt_logprobs") is not None).send(request)
+    scored = body.get("prompt_logprobs") is not None
+    return await _Completions(service, asked, prompts, params, scored).send(request, arrived)
 
 
 def _prompts(service: Service, asked: Completion, fields: dict[str, Any]) -> list[list[int]]:
     given = asked.prompt
     if isinstance(given, str) or not (given and isinstance(given[0], str | list)):
         given = [given]
-    asked.prompt = checks.items("prompt", given, MAX_CHOICES)
+    asked.prompt = checks.items("prompt", given, service.options.max_client_batch_size or MAX_CHOICES)
     if isinstance(given[0], str):
         texts, special = converted("prompt", given, list[str]), asked.add_special_tokens
         prompts = [service.encode("prompt", text, fields, add_special_tokens=special) for text in texts]

@@ -5,6 +5,7 @@ from aiohttp import web
 from jaxserve import __version__, checks
 from jaxserve.engine import intake
 from jaxserve.frontends.bodies import json_response
+from jaxserve.frontends.grpc import MAX_DETOKENIZE_IDS
 from jaxserve.frontends.openai import conversation
 from jaxserve.frontends.openai.bodies import Conversation, Detokenize, Json, Tokenize, converted, read
 from jaxserve.frontends.openai.service import Service
@@ -68,7 +69,7 @@ async def detokenize(service: Service, request: web.Request) -> web.StreamRespon
     client, tokenizer = service.serving.client, intake.require(service.tokenizer, "detokenize")
 
     def answer() -> web.Response:
-        ids = read(body, Detokenize).tokens
+        ids = checks.items("tokens", read(body, Detokenize).tokens, MAX_DETOKENIZE_IDS)
         checks.token_ids("each of tokens", ids, client.info.vocab_size)
         return json_response({"prompt": tokenizer.decode(ids, skip_special_tokens=False)})
 

@@ -6,7 +6,7 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -17,9 +17,10 @@ from jaxserve.engine.client import Stream, off_loop_if_long
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
 from jaxserve.frontends import errors
 from jaxserve.frontends.bodies import EventStream, json_response
-from jaxserve.frontends.openai.bodies import FIELDS, Generation, Json, StreamOptions
+from jaxserve.frontends.openai.bodies import FIELDS, Generation, Json, StreamOptions, converted
 from jaxserve.frontends.openai.logprobs import Names
 from jaxserve.frontends.openai.service import Service
+from jaxserve.frontends.serving import together
 from jaxserve.params import SamplingParams
 from jaxserve.request import CompletionOutput, RequestOutput
 
@@ -59,7 +60,7 @@ class Reply(abc.ABC):
     def __init__(
         self, service: Service, asked: Generation, prompts: Sequence[Sequence[int]], params: SamplingParams
     ) -> None:
-        if asked.stream_options is not None and not asked.stream:
+        if asked.stream_options not in (None, StreamOptions()) and not asked.stream:
             raise InvalidInputError("stream_options needs stream to be true")
         self._service, self._asked, self._prompts, self._params = service, asked, prompts, params
         as_ids = asked.return_tokens_as_token_ids
@@ -85,10 +86,14 @@ class Reply(abc.ABC):
         """What a whole reply, or a stream's first chunk, says beside its choices."""
         return {}
 
-    async def send(self, request: web.Request) -> web.StreamResponse:
+    def _of_output(self, indices: Iterable[int]) -> Json:
+        """What a usage says of these choices, beside their length."""
+        return {}
+
+    async def send(self, request: web.Request, arrived: float) -> web.StreamResponse:
         asked, client = self._asked, self._service.serving.client
-        # A header's bytes need not be UTF-8.
-        name = request.headers.get("X-Request-Id", "").encode(errors="replace").decode() or asked.request_id
+        priority = converted("X-Vllm-Priority", _header(request, "X-Vllm-Priority") or asked.priority, int)
+        name = _header(request, "X-Request-Id") or asked.request_id
         self._head = {
             "id": self.prefix + checks.text("request_id", name or uuid.uuid4().hex, _MAX_ID_LENGTH),
             "object": self.objects[asked.stream],
@@ -102,14 +107,15 @@ class Reply(abc.ABC):
                 if streams:
                     await asyncio.sleep(0)  # many short prompts would add up to a stall
                 prompt = {"prompt_token_ids": ids, "cache_salt": asked.cache_salt}
-                streams.append(opened.enter_context(await client.open(prompt, self._params, priority=asked.priority)))
+                stream = await client.open(prompt, self._params, priority=priority, arrived=arrived)
+                streams.append(opened.enter_context(stream))
             if asked.stream:
                 async with EventStream(request, _error_body, last=b"data: [DONE]\n\n") as events:
-                    await _together(self._stream(*numbered, events) for numbered in enumerate(streams))
+                    await together(self._stream(*numbered, events) for numbered in enumerate(streams))
                     if self._last_usage:
                         await events.send({**self._head, "choices": [], "usage": self._total_usage()})
                 return events.response
-            results = await _together(stream.whole() for stream in streams)
+            results = await together(stream.whole() for stream in streams)
         return await off_loop_if_long(partial(self._whole, results), range(sum(map(self._work, results))))
 
     def _whole(self, results: Sequence[RequestOutput]) -> web.Response:
@@ -152,11 +158,12 @@ class Reply(abc.ABC):
         usage = None
         if self._running_usage:
             usage = self._usage(len(result.prompt_token_ids), result.num_cached_tokens, generated)
+            usage |= self._of_output([choice["index"]])
         return {**self._head, "choices": (choice,), "usage": usage}
 
     def _total_usage(self) -> Json:
         prompt, cached = map(sum, zip(*self._read.values(), strict=True))
-        return self._usage(prompt, cached, sum(self._generated.values()))
+        return self._usage(prompt, cached, sum(self._generated.values())) | self._of_output(self._generated)
 
     def _usage(self, prompt: int, cached: int, generated: int) -> Json:
         usage: Json = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
@@ -175,13 +182,5 @@ class Reply(abc.ABC):
         return work
 
 
-async def _together[T](calls: Iterable[Awaitable[T]]) -> list[T]:
-    """The first error ends them all."""
-    if len(calls := list(calls)) == 1:
-        return [await calls[0]]
-    tasks = list(map(asyncio.ensure_future, calls))
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+def _header(request: web.Request, name: str) -> str:
+    return request.headers.get(name, "").encode(errors="replace").decode()  # its bytes need not be UTF-8

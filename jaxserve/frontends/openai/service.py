@@ -60,11 +60,11 @@ class Service:
     async def params(
         self, fields: dict[str, Any], prompts: Sequence[Sequence[int]], guide: Guide | None, thinking: Thinking
     ) -> SamplingParams:
-        """Without `max_tokens` in `fields`, the default holds, as far as there is room."""
+        """Without `max_tokens` in `fields`, the default holds. Either holds as far as the prompt leaves room."""
         asked = fields.get("max_tokens")
         lengths = (asked if asked is not None else self.defaults.max_tokens, self.defaults.most_tokens)
         fields = fields | {"max_tokens": min((length for length in lengths if length is not None), default=None)}
-        self._check_room(max(map(len, prompts)), fields, 1 if asked is None else max(fields["max_tokens"], 1))
+        self._check_room(max(map(len, prompts)), fields, asked or 0)
 
         def make() -> SamplingParams:
             return SamplingParams(**fields | guide_fields(guide, thinking, self.tokenizer))
@@ -74,8 +74,10 @@ class Service:
     def _check_room(self, length: int, fields: dict[str, Any], output: int) -> None:
         if kept := fields.get("truncate_prompt_tokens"):
             length = min(length, max(checks.integer("truncate_prompt_tokens", kept, -1), 1))
-        if length + output > self.serving.client.info.max_model_len:
-            raise self._too_long(f"the request has {length} tokens of prompt, and needs {output} for its output")
+        if length >= (limit := self.serving.client.info.max_model_len):
+            raise self._too_long(f"the request has {length} tokens of prompt, which leave no room for an output")
+        if output > limit:
+            raise self._too_long(f"max_tokens is {output}")
 
     def _too_long(self, detail: str) -> InvalidInputError:
         """Clients recognise this error by its first words."""

@@ -65,8 +65,10 @@ def test_chunks_open_with_the_role_and_end_with_the_usage(tiny):
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(CHAT["prompt_token_ids"]), 8)
 
 
-def test_without_max_tokens_the_context_is_filled(tiny):
-    assert ask(tiny, [{"role": "user", "content": "a" * 470}], ignore_eos=True).usage.total_tokens == 512
+@pytest.mark.parametrize("max_tokens", [None, 512])
+def test_the_output_ends_with_the_context(tiny, max_tokens):
+    reply = ask(tiny, [{"role": "user", "content": "a" * 470}], ignore_eos=True, max_tokens=max_tokens)
+    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (512, "length")
 
 
 def test_the_client_parses_a_structured_reply(tiny):
@@ -101,7 +103,11 @@ DICTATION = "{{ messages[-1].content }}{{ eos_token }}{{ after }}"
 FLAGS = {
     "hermes": ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=qwen3"],
     "llama3_json": ["--tool-call-parser=llama3_json", "--trust-request-chat-template", "--response-role=model"],
-    "mistral": ['--default-chat-template-kwargs={"after": "!"}', "--enable-prompt-tokens-details"],
+    "mistral": [
+        '--default-chat-template-kwargs={"after": "!"}',
+        "--enable-prompt-tokens-details",
+        "--max-client-batch-size=2",
+    ],
 }
 
 
@@ -172,6 +178,50 @@ def test_reasoning_is_split_out(clients, send):
     assert reply(said, tools=TOOLS, tool_choice="required") == ("Hm.", None, CALLS)
 
 
+@pytest.mark.parametrize("send", [ask, streamed])
+def test_reasoning_is_counted_and_can_be_withheld(clients, send):
+    def reply(said, **fields):
+        usage = {"stream_options": {"include_usage": True}} if send is streamed else {}
+        return send(clients["hermes"], dictate(said), **usage | fields)
+
+    said = "<think>123</think>45"  # a token for each digit
+    assert reply(said).usage.completion_tokens_details.reasoning_tokens == 3
+    assert reply("45").usage.completion_tokens_details.reasoning_tokens == 0
+    (choice,) = reply(said, include_reasoning=False, logprobs=True, return_token_ids=True).choices
+    assert (choice.message.content, choice.logprobs, getattr(choice, "token_ids", None)) == ("45", None, None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "template", "prompt"),
+    [
+        ({"reasoning_effort": "none"}, "{{ reasoning_effort }} {{ enable_thinking }}", "none False"),
+        ({"reasoning_effort": "low"}, "{{ enable_thinking }}", "True"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}}, "{{ enable_thinking }}", "0"),
+        (
+            {"tools": [{"function": {"parameters": {}, "other": 1, "name": "é"}}]},
+            "{{ tools[0] | tojson }}",
+            '{"type": "function", "function": {"name": "é", "description": null, "parameters": {}}}',
+        ),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": '{"x": tr'}}]}]},
+            "{{ messages[0].tool_calls[0].function.arguments }}",
+            '{"x": tr',
+        ),
+        (
+            {"messages": dictate(["a", {"type": "input_text", "text": "b"}, {"type": "refusal", "refusal": "c"}])},
+            "{{ messages[0].content }}",
+            "a\nb\nc",
+        ),
+        ({"messages": [{"role": "tool", "content": None}]}, "[{{ messages[0].content }}]", "[]"),
+        ({"messages": [{"role": "developer", "content": "a"}]}, "{# developers #}{{ messages[0].role }}", "system"),
+        ({"messages": [{"role": "developer", "content": "a"}]}, "{{ messages[0].role == 'developer' }}", "True"),
+    ],
+)
+def test_what_the_template_is_given(clients, fields, template, prompt):
+    fields = fields | {"chat_template": template, "return_prompt_text": True, "max_tokens": 1}
+    assert ask(clients["llama3_json"], **fields).prompt_text == prompt
+
+
 def test_a_reply_goes_back_to_the_template_as_it_expects(clients):
     client = clients["llama3_json"]
     message = ask(client, dictate(FLIP), tools=TOOLS).choices[0].message
@@ -207,6 +257,11 @@ def test_the_servers_defaults_apply(clients):
     reply = ask(clients["mistral"], dictate("a"), ignore_eos=True, return_token_ids=True, add_special_tokens=True)
     assert (reply.prompt_token_ids, reply.usage.completion_tokens) == ([0, 100, 1, 36], 300)
     assert reply.usage.prompt_tokens_details.cached_tokens == 0
+    complete = clients["mistral"].completions.create
+    assert complete(model="tiny", prompt=["a", "b"]).usage.completion_tokens == 2 * 16
+    assert complete(model="tiny", prompt=[5, 6, 7], max_tokens=None).usage.completion_tokens == 300
+    with pytest.raises(openai.BadRequestError, match="prompt may have at most 2"):
+        complete(model="tiny", prompt=["a", "b", "c"])
 
 
 @pytest.mark.parametrize(
@@ -216,7 +271,7 @@ def test_the_servers_defaults_apply(clients):
         ({"messages": [{"role": "user"}]}, r"messages\[0\].content must be"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "a list of text parts"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "refused by the chat template: unknown role"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]}, "must be JSON"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, r"messages\[0\].tool_calls\[0\].function is wrong"),
         ({"messages": dictate("a") * 8193}, "messages may have at most 8192"),
         ({"chat_template": "a"}, "--trust-request-chat-template"),
         ({"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs cannot set chat_template"),

@@ -173,7 +173,8 @@ def test_hanging_up_frees_every_prompts_pages(echo, echo_server):
         ({"prompt": ["a"] * 1025, "n": 2}, "n times the number of prompts may be at most 2048"),
         ({"prompt": [5] * 30000, "n": 8, "echo": True, "logprobs": 20}, "n is too large"),
         ({"prompt": "a b" * 300000}, "^This model's maximum context length is 100000 tokens"),
-        ({"max_tokens": 99999}, "^This model's maximum context length is 100000 tokens.*2 tokens of prompt"),
+        ({"prompt": [5] * 100000}, "^This model's maximum context length is 100000 tokens.*100000 tokens of prompt"),
+        ({"max_tokens": 100001}, "^This model's maximum context length is 100000 tokens, and max_tokens is 100001"),
         ({"prompt": "\ud800"}, "not valid JSON"),
         ({"temperature": float("nan")}, "not valid JSON"),
         ({"temperature": "nan"}, "temperature must be a finite number"),
@@ -205,6 +206,14 @@ def test_bad_input_is_refused_by_name(echo_server, fields, message):
     assert (response.status, error["code"]) == (400, 400) and re.search(message, error["message"]), error
 
 
+def test_the_priority_header_wins(echo_server):
+    def status(header, field):
+        body = {"prompt": "a", "priority": field}
+        return echo_server.http("/v1/completions", body, headers={"X-Vllm-Priority": header}).status
+
+    assert [status("-1", 2**40), status(str(2**40), 0), status("soon", 0), status("\xff", 0)] == [200, 400, 400, 400]
+
+
 def test_errors_have_vllms_types(echo):
     def error(kind, **fields):
         with pytest.raises(kind) as caught:
@@ -231,5 +240,6 @@ def test_the_small_routes(echo, echo_server):
     assert answer("/tokenize", {"messages": chat["messages"]})["tokens"] == chat["prompt_token_ids"]
     assert answer("/detokenize", {"tokens": ids}) == {"prompt": "<s>" + CAFE["prompt"]}
     assert answer("/v1/detokenize", {"tokens": [-1]})["error"]["code"] == 400
+    assert "at most 262144" in answer("/detokenize", {"tokens": [5] * 262145})["error"]["message"]
     assert answer("/invocations", {"prompt": "a"})["object"] == "text_completion"
     assert answer("/invocations", {"messages": chat["messages"], "max_tokens": 1})["object"] == "chat.completion"

@@ -35,7 +35,7 @@ def test_defaults_come_from_the_models_file(tmp_path):
 
 
 def test_wrong_defaults_and_flags_are_named(tmp_path):
-    with pytest.raises(CheckpointError, match="top_p must be.*--generation-config vllm"):
+    with pytest.raises(CheckpointError, match=r"top_p must be.*--generation-config vllm"):
         defaults(tmp_path, {"top_p": 2})
     (tmp_path / "empty").mkdir()
     with pytest.raises(CheckpointError, match=r"has no generation_config\.json"):
