@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import contextlib
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -95,7 +96,8 @@ class EventStream:
     """A reply of server-sent events, for `async with`. The handler then returns its `response`.
 
     The status is sent on entry. After that an error in the block is sent as the event that `failure` makes of it.
-    `last` follows in either case.
+    `last` follows in either case. After each `heartbeat` seconds of silence a comment is sent, so that a proxy does not
+    drop a request that is queued.
     """
 
     def __init__(
@@ -105,8 +107,10 @@ class EventStream:
         *,
         last: bytes = b"",
         headers: Mapping[str, str] | None = None,
+        heartbeat: float | None = None,
     ) -> None:
-        self._request, self._failure, self._last = request, failure, last
+        self._request, self._failure, self._last, self._heartbeat = request, failure, last, heartbeat
+        self._sent_at = time.monotonic()
         self.response = web.StreamResponse(
             headers={
                 "Content-Type": "text/event-stream; charset=utf-8",
@@ -118,6 +122,7 @@ class EventStream:
 
     async def __aenter__(self) -> Self:
         await self.response.prepare(self._request)
+        self._beating = asyncio.create_task(self._beat(self._heartbeat)) if self._heartbeat else None
         return self
 
     async def send(self, *values: object) -> None:
@@ -126,9 +131,21 @@ class EventStream:
         if not data.isascii():
             for raw, escaped in _LINE_ENDS:
                 data = data.replace(raw, escaped)
+        self._sent_at = time.monotonic()
         await self.response.write(data)
 
+    async def _beat(self, seconds: float) -> None:
+        with contextlib.suppress(ConnectionError):
+            while transport := self._request.transport:
+                if time.monotonic() - self._sent_at >= seconds:
+                    self._sent_at = time.monotonic()
+                    if not transport.get_write_buffer_size():  # so this never waits for the client
+                        await self.response.write(b":\n\n")
+                await asyncio.sleep(self._sent_at + seconds - time.monotonic())
+
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if self._beating:
+            self._beating.cancel()
         if error is not None and (
             isinstance(error, ConnectionError | TimeoutError) or not isinstance(error, Exception)
         ):

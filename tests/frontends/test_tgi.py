@@ -7,17 +7,20 @@ import re
 import numpy as np
 import pytest
 import text_generation
+from aiohttp import test_utils, web
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import GenerationError, ValidationError
 from scipy import special
-from text_generation.types import Grammar
+from text_generation.types import Grammar, Message
 
 from jaxserve import detect_watermark
+from jaxserve.frontends.bodies import EventStream
 from tests.checkpoints import TOKENIZER_SIZE, write_tokenizer
 from tests.models.dense import Dense
 from tests.references import load_reference
 from tests.server.fake_engine import FAIL, HOLD
-from tests.server.harness import PATIENCE, Server, eventually
+from tests.server.harness import PATIENCE, Server, eventually, fails
+from tests.server.harness import ask as native
 
 pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # of the text-generation client
 
@@ -111,8 +114,13 @@ def test_the_watermark_can_be_detected(tiny_server):
 
 
 def test_best_of_returns_the_likeliest_and_lists_the_rest(tiny_server):
-    details = (reply := client(tiny_server).generate(PROMPT, do_sample=True, best_of=2, max_new_tokens=12)).details
-    (other,) = details.best_of_sequences
+    reply = client(tiny_server).generate(
+        PROMPT, do_sample=True, best_of=2, max_new_tokens=12, decoder_input_details=True, top_n_tokens=2
+    )
+    (other,) = (details := reply.details).best_of_sequences
+    for one in (details, other):
+        assert [token.id for token in one.prefill] == CASE["prompt_token_ids"]
+        assert [len(top) for top in one.top_tokens] == [2] * one.generated_tokens
     best, rest = (np.mean([token.logprob for token in one.tokens]) for one in (details, other))
     assert best >= rest and details.seed != other.seed
     for seed, text in [(details.seed, reply.generated_text), (other.seed, other.generated_text)]:
@@ -163,6 +171,31 @@ def test_endings(echo_server, inputs, parameters, text, tokens, reason):
 def test_a_token_has_no_text_until_its_character_is_whole(echo_server):
     texts = list(hub(echo_server).text_generation("é\u2028", max_new_tokens=6, stream=True))
     assert texts == ["<s>", "", "é", "", "", "\u2028"]
+
+
+def test_a_silent_stream_gets_comments_that_clients_pass_over():
+    event = {"index": 1, "token": {"id": 5, "text": "a", "logprob": 0, "special": False}}
+
+    async def main():
+        async def handler(request):
+            async with EventStream(request, str, heartbeat=0.01) as out:
+                for _ in range(2):
+                    size = request.writer.output_size
+                    while request.writer.output_size == size:
+                        await asyncio.sleep(0.01)
+                    await out.send(event)
+            return out.response
+
+        app = web.Application()
+        app.router.add_post("/", handler)
+        async with asyncio.timeout(PATIENCE), test_utils.TestClient(test_utils.TestServer(app)) as session:
+            assert re.fullmatch(r"((:\n\n)+data: .*\n\n){2}", await (await session.post("/")).text())
+            url = str(session.make_url("/"))
+            older = [one.token.text async for one in text_generation.AsyncClient(url).generate_stream("a")]
+            stream = InferenceClient(url, provider="hf-inference", token="none").text_generation
+            assert older == await asyncio.to_thread(lambda: list(stream("a", stream=True))) == ["a", "a"]
+
+    asyncio.run(main())
 
 
 def test_the_shapes_of_replies(echo_server):
@@ -222,6 +255,8 @@ def test_info_and_tokenizing(echo_server):
 def test_chat_and_vertex(tiny_server):
     messages = [{"role": "user", "content": "Hello"}]
     chat = hub(tiny_server).chat_completion(messages, model="tgi", max_tokens=5, temperature=0)
+    older = client(tiny_server).chat([Message(**messages[0])], max_tokens=5, temperature=0)
+    assert older.choices[0].message.content == chat.choices[0].message.content
     instances = [
         {"inputs": PROMPT, "parameters": {"max_new_tokens": 32}},
         {"messages": messages, "max_tokens": 5, "temperature": 0},
@@ -266,6 +301,18 @@ def test_validation_names_the_field(echo_server, field, parameters):
         assert body["error_type"] == "validation"
 
 
+def test_metrics_count_what_the_client_saw(echo_server):
+    before = echo_server.metrics()
+    assert post(echo_server, "/generate", " the water", stop=[" water"]).headers["x-generated-tokens"] == "3"
+    held = post(echo_server, "/generate_stream", seed=HOLD)
+    assert held.readline().startswith(b"data:")
+    held.close()
+    dropped = 'tgi_request_failure{err="dropped"}'
+    after = eventually(lambda: (now := echo_server.metrics())[dropped] > before[dropped] and now)
+    wanted = {dropped: 1, "tgi_request_count": 2, "tgi_request_success": 1, "tgi_request_generated_tokens_sum": 3}
+    assert {name: after[name] - before[name] for name in wanted} == wanted
+
+
 def test_only_the_first_1024_new_tokens_must_fit(echo_server):
     reply = post(echo_server, "/generate", " the" * 98975, max_new_tokens=2**32 - 1, top_k=2**32 - 1)
     assert reply.headers["x-generated-tokens"] == "1024"
@@ -305,7 +352,7 @@ def test_the_clients_raise_their_own_errors(echo_server):
 
 def test_flags_the_key_overload_and_hanging_up(tmp_path):
     flags = "--max-input-tokens=4", "--max-best-of=3", "--disable-grammar-support", "--max-request-bytes=999"
-    flags += "--max-num-seqs=1", "--max-queued-requests=1", "--api-key=k"
+    flags += "--max-num-seqs=1", "--max-queued-requests=1", "--api-key=k", "--max-client-batch-size=1"
     with Server(write_tokenizer(tmp_path), *flags) as server:
         key = {"Authorization": "Bearer k"}
 
@@ -317,6 +364,16 @@ def test_flags_the_key_overload_and_hanging_up(tmp_path):
         assert hub(server, key="k").get_endpoint_info()["max_best_of"] == 3
         assert "less than 4 tokens. Given: 5" in json.load(ask("/generate", "abcd"))["error"]
         assert "--disable-grammar-support" in json.load(ask("/", grammar={"type": "regex", "value": "a"}))["error"]
+        for path, body, cause in [
+            ("/v1/completions", {"prompt": "abcd"}, "--max-input-tokens is 4"),
+            ("/v1/completions", {"prompt": "a", "guided_regex": "a"}, "--disable-grammar-support"),
+            ("/v1/completions", {"prompt": ["a", "b"]}, "at most 1"),
+            ("/vertex", {"instances": [{"inputs": "a"}] * 2}, "1 to 1 entries"),
+        ]:
+            assert cause in server.http(path, body, headers=key).read().decode()
+        with fails("INVALID_ARGUMENT", "--max-input-tokens is 4"):
+            server.stub.Generate(native([5] * 5), metadata=[("authorization", "Bearer k")])
+        assert ask("/generate", "abc").status == 200
         assert ask("/generate", "a" * 1000).status == 413
         assert ask("/generate", best_of=3, do_sample=True).status == 429  # and the two that had begun are cancelled
 

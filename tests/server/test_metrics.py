@@ -59,6 +59,11 @@ def test_every_front_end_shows_all_requests_under_all_names(tiny_server):
     assert seconds("e2e_request_latency") == pytest.approx(grown["tgi_request_validation_duration_sum"] + sum(stages))
     computed = 40 + 12 * 8 + 1 + 12 * 4 + 2 * 2  # uncached prompts, the second choice's last token, and outputs
     assert grown[f"vllm:iteration_tokens_total_sum{LABELS}"] == computed
+    for method in ('{method="prefill"}', '{method="decode"}'):
+        steps = grown[f"tgi_batch_inference_count{method}"]
+        assert steps == grown[f"tgi_batch_filter_duration_count{method}"] > 0
+        assert steps >= grown[f"tgi_batch_decode_duration_count{method}"] > 0
+    assert before["tgi_batch_max_total_tokens"] == 2048
 
 
 def test_the_load_is_shown_and_a_request_that_waits_has_queue_time(tiny_server):

@@ -27,6 +27,7 @@ from jaxserve.text.tokenizer import Tokenizer
 
 _LONG = range(sys.maxsize)  # stands for the source of work that must leave the event loop
 _SAMPLE = Parameters(do_sample=True)  # what TGI does with a request that has no parameters at all
+_HEARTBEAT_SECONDS = 15
 _TOKENS_AT_ONCE = 4096  # that /tokenize writes without letting another thread run
 
 
@@ -127,7 +128,7 @@ class Routes:
 
     async def _stream(self, request: web.Request, body: Generate, parameters: Parameters) -> web.StreamResponse:
         """The status goes out first, so even a request that is not valid gets an event."""
-        async with EventStream(request, error_body, headers=self._headers(body)) as out:
+        async with EventStream(request, error_body, headers=self._headers(body), heartbeat=_HEARTBEAT_SECONDS) as out:
             job = await self._job(body.inputs, parameters, stream=True)
             generation = Generation(self._serving, self._tokenizer, job, scored=True)
             prefix = body.inputs if parameters.return_full_text else ""
