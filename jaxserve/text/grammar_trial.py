@@ -26,7 +26,10 @@ _STACK_BYTES = 2**20  # less than that of any thread that will use the grammar
 # A model that is unsure what to write would otherwise fill its output with white space.
 _WHITE_SPACE = r"[ \n\r\t]{1,32}"
 _EXACT = 2**53  # llguidance reads a schema's numbers as floats, which lack most integers past this
-_INWARDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
+_WIDEST = 2**63 - 1024  # the last float that it can make an int64 of
+_LEAST = 1e-30
+_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # their keys are no keywords
 # A literal or a class, or else white space and comments, with the bar that follows them.
 _GBNF_PART = re.compile(r"""  "(?:\\.|[^"\\])*"  |  \[(?:\\.|[^]\\])*]  |  (?:\s|\#.*)++(\|)?  """, re.VERBOSE)
 
@@ -35,8 +38,8 @@ def translate(field: str, text: str) -> str:
     if field == "json_schema":
         # A schema's own `x-guidance` must not let through an output that fails to validate.
         strict = {"lenient": False, "coerce_one_of": False}
-        if re.search(r"\d{16}", text):
-            text = json.dumps(json.loads(text, object_hook=_with_exact_numbers))
+        _make_exact(schema := json.loads(text))
+        text = json.dumps(schema)
         grammar = LLMatcher.grammar_from_json_schema(text, {"whitespace_pattern": _WHITE_SPACE}, strict)  # type: ignore[arg-type]
     elif field == "grammar":
         grammar = LLMatcher.grammar_from_lark(_as_lark(text))
@@ -54,19 +57,37 @@ def translate(field: str, text: str) -> str:
     return grammar
 
 
-def _with_exact_numbers(schema: dict[str, Any]) -> dict[str, Any]:
-    """Rounds each large bound inwards, and refuses a large constant."""
-    for key, value in schema.items():
-        if key in _INWARDS and _is_large(value):
-            rounded, inwards = float(value), _INWARDS[key]
-            inside = rounded > value if inwards > 0 else rounded < value
-            schema[key] = int(rounded if inside else math.nextafter(rounded, inwards))
-        elif key in ("const", "enum") and any(map(_is_large, value if isinstance(value, list) else [value])):
-            raise ValueError(f"{key} has an integer of 2^53 or more, which may be rounded; use a string")
-    return schema
+def _make_exact(schema: Any) -> None:
+    """Moves inwards each bound that llguidance would let a number pass, and refuses a constant that it would round."""
+    if isinstance(schema, list):
+        for part in schema:
+            _make_exact(part)
+    elif isinstance(schema, dict):
+        for key, value in schema.items():
+            if key in _INWARDS and type(value) in (int, float):
+                exclusive = (
+                    key.startswith("exclusive") or schema.get(f"exclusive{key.title()}") is True
+                )  # as in draft 4
+                schema[key] = _safe_bound(value, _INWARDS[key], exclusive)
+            elif key in ("const", "enum"):
+                if _has_large_integer(value):
+                    raise ValueError(f"{key} has an integer of 2^53 or more, which may be rounded; use a string")
+            elif key not in ("default", "examples"):
+                _make_exact(list(value.values()) if key in _BY_NAME and isinstance(value, dict) else value)
 
 
-def _is_large(value: object) -> bool:
+def _safe_bound(bound: float, inwards: int, exclusive: bool) -> float:
+    if bound * inwards <= -_WIDEST:
+        return -inwards * _WIDEST
+    # In a range such as (0, 0.5] or [-1.5, -1), llguidance lets the whole number through.
+    if abs(bound) >= _EXACT or (exclusive and bound == int(bound) and bound * inwards >= 0):
+        return math.nextafter(bound, inwards * math.inf) if bound else inwards * _LEAST
+    return bound
+
+
+def _has_large_integer(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_large_integer, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int) and abs(value) >= _EXACT
 
 
@@ -84,9 +105,7 @@ class _Bytes(SimpleNamespace):
 
 @functools.cache
 def byte_tokenizer() -> LLTokenizer:
-    tokens = [bytes([byte]) for byte in range(256)] + [
-        b"\xff<end>"
-    ]  # the mark of a special token, which no text matches
+    tokens = [bytes([byte]) for byte in range(256)] + [b"\xff<end>"]  # marked as special, so no text matches it
     return LLTokenizer(TokenizerWrapper(_Bytes(tokens=tokens, eos_token_id=END, bos_token_id=None)), slices=[])
 
 

@@ -147,7 +147,7 @@ def chained(rule, count=3000):
         ({"regex": "(?=a)b"}, "regex cannot be used: .*look-around"),
         ({"regex": r"[^\s\S]"}, "no text matches it"),
         ({"regex": "a" * 200_000}, "regex must be a string of 1 to 131072 characters"),
-        ({"json_schema": "{"}, "json_schema cannot be used: EOF"),
+        ({"json_schema": "{"}, "json_schema cannot be used: Expecting property name"),
         ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "Unimplemented keys"),
         ({"json_schema": {"const": float("nan")}}, "only JSON's values"),
         ({"grammar": "root ::= nothing\x1b"}, r"grammar cannot be used: .*\\x1b"),

@@ -1,8 +1,10 @@
 """Grammars as text, with no model: what a translation accepts, and where a stop string may end it."""
 
+import itertools
 import json
 import re
 
+import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,12 +37,26 @@ def test_a_stop_string_counts_only_where_it_leaves_valid_text(byte_level, text, 
 @pytest.mark.parametrize(("low", "high"), [(-(2**63), 2**63 - 1), (2**53 + 1, 2**60 - 1), (0, 2**64 - 1)])
 def test_large_bounds_are_never_passed(low, high):
     valid = accepts("json_schema", json.dumps({"type": "integer", "minimum": low, "maximum": high}))
-    assert [valid(str(value)) for value in (low - 1, (low + high) // 2, high + 1)] == [False, True, False]
+    assert [valid(str(value)) for value in (low - 1, (3 * low + high) // 4, high + 1)] == [False, True, False]
+
+
+def test_no_number_passes_a_bound():
+    lows = [{key: bound} for key in ("minimum", "exclusiveMinimum") for bound in (-3.4e38, -1.5, -0.5, 0, 1)]
+    highs = [{key: bound} for key in ("maximum", "exclusiveMaximum") for bound in (-1, 0, 0.5, 1.5, 1e300)]
+    numbers = [sign + digits for sign in ("", "-") for digits in ("0", "0.1", "0.5", "0.9", "1", "1.1", "1.5", "7")]
+    for low, high in itertools.product(lows, highs):
+        if max(low.values()) < max(high.values()):
+            schema = {"type": "number"} | low | high
+            valid, judge = accepts("json_schema", json.dumps(schema)), jsonschema.Draft202012Validator(schema)
+            wanted = {number for number in numbers if judge.is_valid(json.loads(number))}
+            assert wanted - {"-0"} <= set(filter(valid, numbers)) <= wanted, schema
 
 
 def test_a_constant_that_would_be_rounded_is_refused():
-    with pytest.raises(ValueError, match="enum has an integer of 2"):
-        translate("json_schema", json.dumps({"enum": [1, 2**53 + 1]}))
+    for schema in ({"enum": [1, 2**53 + 1]}, {"properties": {"id": {"const": {"a": [-(2**53) - 1]}}}}):
+        with pytest.raises(ValueError, match="has an integer of 2"):
+            translate("json_schema", json.dumps(schema))
+    assert accepts("json_schema", json.dumps({"properties": {"enum": {"maximum": 2**60}}}))('{"enum":1}')
 
 
 def test_an_alternative_may_start_a_line():
