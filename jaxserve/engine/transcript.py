@@ -114,7 +114,7 @@ class _Choice:
             )
         self._summed = params.logprobs is not None or is_ranked(params)
         self._stop_reason: int | str | None = None
-        self.generated = self._drafted = self._accepted = 0
+        self.generated = self._drafted = self._accepted = self._to_come = 0
         self._cumulative_logprob = 0.0
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
@@ -127,7 +127,9 @@ class _Choice:
     def add(self, event: Event) -> None:
         self.finish_reason, self.has_news = event.finish_reason, True
         if event.drafts:
-            self._drafted, self._accepted = self._drafted + event.drafts[0], self._accepted + event.drafts[1]
+            self._drafted, self._to_come = self._drafted + event.drafts[0], event.drafts[1]
+        elif self._to_come and event.token_id is not None:  # counted as they come: a stop string may cut them off
+            self._accepted, self._to_come = self._accepted + 1, self._to_come - 1
         if event.token_id is not None:
             self._add_token(event.token_id, event)
         if self._stream is None:

@@ -15,7 +15,6 @@ from jaxtyping import Array, Int32
 
 from jaxserve.models.sampling import GREEDY_BELOW
 from jaxserve.params import DEFAULTS, FILTERS, MAX_BAD_WORD_TOKENS, MAX_PROCESSORS, SamplingParams
-from jaxserve.runner.settings import seed_of
 from jaxserve.scheduler.plan import IN_FLIGHT, Admission
 
 
@@ -61,8 +60,8 @@ def needs_pipeline(params: SamplingParams) -> bool:
     return _rare_values(params) != _RARE_DEFAULTS or any(len(word) > 1 for word in params.bad_words_ids or ())
 
 
-def row_entry(admission: Admission, processors: Sequence[str]) -> tuple[Int32[np.ndarray, " WIDTH"], Stage]:
-    params, seed = admission.request.params, seed_of(admission)
+def row_entry(admission: Admission, seed: int, processors: Sequence[str]) -> tuple[Int32[np.ndarray, " WIDTH"], Stage]:
+    params = admission.request.params
     values = {name: getattr(params, name) for name in DEFAULTS}
     if greedy := np.float32(params.temperature) < GREEDY_BELOW:
         values |= {name: DEFAULTS[name] for name in (*FILTERS, "temperature", "dynatemp_max", "mirostat_mode")}

@@ -105,6 +105,7 @@ class Pipeline:
     ) -> None:
         self.size = size
         self.params: dict[int, SamplingParams] = {}  # of the rows that it samples, until they are reused
+        self.seeds: dict[int, int] = {}  # of the same rows
         self._arrays, self._sampler, self._names, self._max_rows = weights.arrays, sampler, list(processors), max_rows
         self._vocab_size = vocab_size
         self._entries, self._stages = np.zeros((max_rows, WIDTH), np.int32), np.full(max_rows, -1)
@@ -125,11 +126,12 @@ class Pipeline:
         for admission in admissions:
             row, params = admission.row, admission.request.params
             if entries.needs_pipeline(params):
-                self.params[row] = params
-                self._entries[row], self._stages[row] = entries.row_entry(admission, self._names)
+                self.params[row], self.seeds[row] = params, settings.seed_of(admission)
+                self._entries[row], self._stages[row] = entries.row_entry(admission, self.seeds[row], self._names)
                 self._upload(forward, row, admission.tokens, entries.row_words(params))
             elif self.params.pop(row, None):
                 self._stages[row] = -1
+                del self.seeds[row]
 
     def leaves(self, rows: Int[np.ndarray, " samples"]) -> Bool[np.ndarray, " samples"]:
         """Which of these rows are the plain sampler's."""

@@ -1,7 +1,7 @@
 """From hidden states to tokens, in small programs of which a step runs only those that its rows need."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -77,10 +77,11 @@ class Sampler:
         self._score = Program(_score, store)
         self.few_rows = sample_buckets(max_rows, gpu=jax.default_backend() == "gpu").sizes[0]
 
-    def admit(self, admissions: Iterable[Admission], pipelined: Collection[int]) -> None:
-        """The rows that are `pipelined` need their marks and biases, though they are sampled elsewhere."""
+    def admit(self, admissions: Iterable[Admission], pipelined: Mapping[int, int]) -> None:
+        """`pipelined` has the seeds of rows that are sampled elsewhere. They need marks, and their drafts the seed."""
         for admission in admissions:
-            self._host_settings[admission.row] = settings.row_settings(admission)
+            seed = pipelined[admission.row] if admission.row in pipelined else settings.seed_of(admission)
+            self._host_settings[admission.row] = settings.row_settings(admission, seed)
             if admission.row in pipelined or self._host_columns.adjust_until[admission.row] > len(admission.tokens):
                 row = np.int32(admission.row), *settings.row_marks(admission, self._eos_token_ids, self._vocab_size)
                 self._marks, self._biases = self._mark(None, self._marks, self._biases, *row)

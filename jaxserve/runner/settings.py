@@ -46,8 +46,8 @@ class Settings(NamedTuple):
 _FLOATS = Settings._fields.index("top_k")
 
 
-def row_settings(admission: Admission) -> Int32[np.ndarray, " settings"]:
-    params, seed = admission.request.params, seed_of(admission)
+def row_settings(admission: Admission, seed: int) -> Int32[np.ndarray, " settings"]:
+    params = admission.request.params
     may_end_from = min(len(admission.request.prompt_token_ids) + params.min_tokens, INT32_MAX)
     penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
     biased = params.logit_bias or params.allowed_token_ids or params.bad_words_ids

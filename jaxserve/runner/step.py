@@ -151,7 +151,7 @@ class Runner:
 
     def _admit(self, plan: Plan) -> None:
         if plan.admitted:
-            self._sampler.admit(plan.admitted, self._pipeline.params)
+            self._sampler.admit(plan.admitted, self._pipeline.seeds)
             self._scorer.admit(plan.admitted)
             self.guides.admit(plan)
 

@@ -104,15 +104,11 @@ def commit_scored(
     current = columns.since[plan.rows] <= plan.number
     ran, live = plan.rows[current], current[plan.samples].nonzero()[0]
     columns.filled[ran] = (plan.starts + plan.counts)[current] // state.limits.block_size
-    events, ended = _record_scored(draft, rows[live], firsts[live], sampled, extras)
+    first_events, ended = _record_scored(draft, rows[live], firsts[live], sampled, extras)
     if verified and plan.lookahead:
         columns.ahead[ran] -= plan.lookahead.reach[current]
-        for event, drafted, accepted in zip(events, *(column[live].tolist() for column in verified), strict=True):
-            event.drafts = (drafted, accepted) if drafted else None
-    if prompts:
-        events[:0] = [
-            Event(draft.names[row], None, detail=detail) for row, detail in prompts if columns.since[row] <= plan.number
-        ]
+    events = [Event(draft.names[row], None, detail=part) for row, part in prompts if columns.since[row] <= plan.number]
+    events += first_events
 
     # Hashing costs less in runs, and output is seldom wanted as a prefix before its request has ended.
     lag = (columns.filled - columns.sealed)[ran]
@@ -120,25 +116,31 @@ def commit_scored(
     draft.seal({*due.tolist(), *ended})
     _end(draft, ended)
     if verified:
-        events += _record_accepted(draft, plan, verified.accepted, firsts, sampled, extras)
+        later, used = _record_accepted(draft, plan, verified.accepted, firsts, sampled, extras)
+        events += later
+        for event, drafted, accepted in zip(
+            first_events, verified.drafted[live].tolist(), used[live].tolist(), strict=True
+        ):
+            event.drafts = (drafted, accepted) if drafted else None
     return draft.freeze(), events + errors
 
 
 def _record_accepted(
     draft: Draft, plan: Plan, accepted: Tokens, firsts: Tokens, sampled: Tokens, extras: Mapping[int, Sampled]
-) -> list[Event]:
-    """Records the token after each accepted draft, a depth at a time, since any may end its row."""
-    columns, rows, events = draft.columns, plan.rows[plan.samples], []
+) -> tuple[list[Event], Tokens]:
+    """Records and counts the tokens after accepted drafts, a depth at a time, since any may end its row."""
+    columns, rows, events, used = draft.columns, plan.rows[plan.samples], [], np.zeros_like(accepted)
     for depth in range(1, int(accepted.max()) + 1):
         deep = (accepted >= depth).nonzero()[0]
         errors = _fail_any(draft, plan, rows[deep], sampled[firsts[deep] + depth])
         deep = deep[columns.since[rows[deep]] <= plan.number]
+        used[deep] += 1
         columns.promised[rows[deep]] += 1
         columns.computed[rows[deep]] += 1
         recorded, ended = _record_scored(draft, rows[deep], firsts[deep] + depth, sampled, extras)
         _end(draft, ended)
         events += recorded + errors
-    return events
+    return events, used
 
 
 def _record_scored(

@@ -178,6 +178,14 @@ def test_drawn_drafts_keep_the_distribution(drafted, tiny_folder):
     assert 0.5 < np.mean([output.num_accepted_tokens for output in outputs]) < 0.95
 
 
+def test_an_unseeded_request_of_the_second_sampler_shares_its_noise_with_its_drafts(drafted, monkeypatch):
+    seeds = itertools.count(5)
+    monkeypatch.setattr("secrets.randbits", lambda bits: next(seeds))
+    params = SamplingParams(temperature=2, max_tokens=24, no_repeat_ngram_size=9)
+    unseeded, seeded = (drafted.generate(PROMPT, replace(params, seed=seed))[0] for seed in (None, 5))
+    assert unseeded.outputs == seeded.outputs and accepted([seeded]) > 8
+
+
 @pytest.mark.parametrize("layout", ["medusa", "eagle", "speculators"])
 def test_trained_heads_have_exactly_their_right_guesses_accepted(tiny_folder, tmp_path, layout):
     target, text, start = Dense(tiny_folder), PROMPT + GREEDY, len(PROMPT)
@@ -249,8 +257,13 @@ def test_drafts_that_come_with_a_request(engine, request):
         if engine == "tiny_llm":
             assert (output.num_draft_tokens, output.num_accepted_tokens) == (4, right)
         assert len(result.prompt_logprobs or PROMPT) == len(PROMPT)
+    before = llm._engine.stats().accepted_tokens
     (output,) = llm.generate(PROMPT, greedy(draft_token_ids=GREEDY[:4], stop_token_ids=GREEDY[1:2]))[0].outputs
     assert (output.token_ids, output.stop_reason) == (GREEDY[:2], GREEDY[1])
+    assert output.num_accepted_tokens == llm._engine.stats().accepted_tokens - before == 1  # none past the end
+    stop = llm.generate(PROMPT, greedy(2))[0].outputs[0].text
+    (output,) = llm.generate(PROMPT, greedy(draft_token_ids=GREEDY[:4], stop=stop))[0].outputs
+    assert (output.stop_reason, output.num_accepted_tokens) == (stop, len(output.token_ids) - 1)
     (output,) = llm.generate(PROMPT, greedy(draft_token_ids=GREEDY[:4], choice=["zq"]))[0].outputs
     assert output.text == "zq"
 
