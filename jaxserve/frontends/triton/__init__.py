@@ -1,0 +1,1 @@
+"""KServe v2, as Triton speaks it with its TensorRT-LLM back end."""

@@ -1,0 +1,106 @@
+"""The models that Triton's clients see. Each is a way into the one engine, or into its tokenizer."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jaxserve.frontends.triton import messages
+from jaxserve.frontends.triton.schema import FORMS, REQUIRED, STANDARD_MODELS, Role, meaning_of
+from jaxserve.params import MAX_BEAMS
+
+MAX_BATCH_SIZE = 1024
+_STANDARD_BATCH_SIZE = 256
+
+
+class Port(NamedTuple):
+    """An input or output, as its model declares it."""
+
+    name: str
+    meaning: str
+    datatype: str
+    shape: tuple[int, ...]  # with the batch axis, if the model has one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Habits:
+    """What a configuration decides about each call."""
+
+    decoupled: bool | None = None  # None takes streams and unary calls alike
+    exclude_input_in_output: bool = False
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    accumulate_tokens: bool = False
+    normalize_log_probs: bool = True
+    max_beam_width: int = MAX_BEAMS
+    decoding_mode: str = "auto"
+    max_attention_window_size: int | None = None
+    priority_levels: int = 0
+    default_priority_level: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    config: Any  # a ModelConfig
+    role: Role
+    version: str = "1"
+    habits: Habits = field(default_factory=Habits)
+    engine: str | None = None  # the model under which an ensemble's or a BLS model's calls are counted too
+    inner_names: Mapping[str, str] = field(default_factory=dict)  # of an ensemble's tensors, in its steps
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.config.name
+
+    @functools.cached_property
+    def max_batch_size(self) -> int:
+        return min(self.config.max_batch_size, MAX_BATCH_SIZE)
+
+    @functools.cached_property
+    def inputs(self) -> dict[str, Port]:
+        return self._ports(self.config.input)
+
+    @functools.cached_property
+    def outputs(self) -> dict[str, Port]:
+        return self._ports(self.config.output)
+
+    def input_name(self, meaning: str) -> str:
+        return next((port.name for port in self.inputs.values() if port.meaning == meaning), meaning)
+
+    def _ports(self, declared: Any) -> dict[str, Port]:
+        batch = (-1,) if self.max_batch_size else ()
+        return {
+            one.name: Port(
+                one.name,
+                meaning_of(self.inner_names.get(one.name, one.name)),
+                messages.datatype_of(one.data_type),
+                (*batch, *one.dims),
+            )
+            for one in declared
+        }
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    models: dict[str, Model]
+    unavailable: dict[str, str] = field(default_factory=dict)  # the reason, by name
+
+
+def standard_catalogue() -> Catalogue:
+    def declared(name: str) -> dict[str, Any]:
+        datatype, dims = FORMS[meaning_of(name)]
+        return {"name": name, "data_type": messages.config_type(datatype), "dims": dims}
+
+    models = {}
+    for name, role, inputs, outputs in STANDARD_MODELS:
+        config = messages.message("ModelConfig")(
+            name=name,
+            platform="ensemble" if role == "ensemble" else "",
+            backend={"ensemble": "", "engine": "tensorrtllm"}.get(role, "python"),
+            max_batch_size=_STANDARD_BATCH_SIZE,
+            input=[declared(one) | {"optional": meaning_of(one) not in REQUIRED[role]} for one in inputs.split()],
+            output=[declared(one) for one in outputs.split()],
+            model_transaction_policy={"decoupled": not role.endswith("processing")},
+        )
+        models[name] = Model(config=config, role=role, engine="tensorrt_llm" if role in ("ensemble", "bls") else None)
+    return Catalogue(models)

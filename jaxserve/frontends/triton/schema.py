@@ -1,0 +1,144 @@
+"""The tensors of each kind of model, and what each one means.
+
+The models spell one thing in several ways: `QUERY` is `text_input`, and `runtime_top_k` is `top_k`. The rest of the
+package knows a tensor by its *meaning*, which is the ensemble's name for it where the ensemble has one.
+"""
+
+from typing import Literal, NamedTuple
+
+type Role = Literal["ensemble", "bls", "engine", "llmapi", "preprocessing", "postprocessing"]
+
+
+class Form(NamedTuple):
+    datatype: str
+    dims: tuple[int, ...]  # without the batch axis
+
+
+def _forms(datatype: str, names: str, *dims: int) -> dict[str, Form]:
+    return dict.fromkeys(names.split(), Form(datatype, dims or (1,)))
+
+
+_TIMES = "arrival_time_ns first_scheduled_time_ns first_token_time_ns last_token_time_ns"
+_PERFORMANCE = f"""
+    {_TIMES} kv_cache_alloc_new_blocks kv_cache_alloc_total_blocks acceptance_rate total_accepted_draft_tokens
+    total_draft_tokens
+"""
+_LOOKAHEAD = "lookahead_window_size lookahead_ngram_size lookahead_verification_set_size"
+LOOKAHEAD_SIZES = _LOOKAHEAD.split()
+
+FORMS = {
+    **_forms("BYTES", "text_input guided_decoding_guide_type guided_decoding_guide"),
+    **_forms("BYTES", "stop_words bad_words embedding_bias_words stop_strings", -1),
+    **_forms("BYTES", "text_output finish_reason stop_reason", -1),
+    **_forms("BOOL", "stream stop exclude_input_in_output early_stopping use_draft_logits"),
+    **_forms("BOOL", "return_log_probs return_context_logits return_generation_logits return_perf_metrics"),
+    **_forms("BOOL", "return_num_input_tokens return_num_output_tokens"),
+    **_forms("BOOL", "return_finish_reason return_stop_reason return_cumulative_logprob"),
+    **_forms("INT32", "max_tokens min_tokens input_lengths end_id pad_id top_k top_p_reset_id beam_width best_of"),
+    **_forms("INT32", f"num_return_sequences num_draft_tokens {_LOOKAHEAD}"),
+    **_forms("INT32", "batch_index sequence_index num_input_tokens num_output_tokens"),
+    **_forms("INT32", "kv_cache_alloc_new_blocks kv_cache_alloc_total_blocks kv_cache_reused_blocks"),
+    **_forms("INT32", "kv_cache_missed_block total_accepted_draft_tokens total_draft_tokens"),
+    **_forms("INT32", "input_ids draft_input_ids sequence_length", -1),
+    **_forms("INT32", "stop_words_list bad_words_list", 2, -1),
+    **_forms("INT32", "output_ids", -1, -1),
+    **_forms("INT64", _TIMES),
+    **_forms("UINT64", "seed"),
+    **_forms("FP32", "temperature top_p top_p_min top_p_decay length_penalty beam_search_diversity_rate"),
+    **_forms("FP32", "repetition_penalty presence_penalty frequency_penalty acceptance_rate kv_cache_hit_rate"),
+    **_forms("FP32", "embedding_bias embedding_bias_weights cum_log_probs", -1),
+    **_forms("FP32", "draft_logits output_log_probs context_logits", -1, -1),
+    **_forms("FP32", "generation_logits", -1, -1, -1),
+}
+
+_SYNONYMS = {
+    "query": "text_input",
+    "output": "text_output",
+    "input_id": "input_ids",
+    "tokens_batch": "output_ids",
+    "request_input_len": "input_lengths",
+    "request_output_len": "max_tokens",
+    "bad_words_dict": "bad_words",
+    "stop_words_dict": "stop_words",
+    "bad_words_ids": "bad_words_list",
+    "stop_words_ids": "stop_words_list",
+    "streaming": "stream",
+    "len_penalty": "length_penalty",
+    "runtime_top_p_reset_ids": "top_p_reset_id",
+    "sampling_param_stop": "stop_strings",
+    "sampling_param_exclude_input_from_output": "exclude_input_in_output",
+    "cumulative_logprob": "cum_log_probs",
+    "kv_cache_reused_block": "kv_cache_reused_blocks",
+    # Up to TensorRT-LLM 0.19
+    "random_seed": "seed",
+    "min_length": "min_tokens",
+    "return_kv_cache_reuse_stats": "return_perf_metrics",
+}
+
+
+def meaning_of(name: str) -> str:
+    name = name.lower()
+    return _SYNONYMS.get(name) or name.removeprefix("out_").removeprefix("runtime_").removeprefix("sampling_param_")
+
+
+# The inputs of the features that jaxserve lacks, by how their meanings start.
+_MISSING = {
+    "LoRA adapters": ("lora_",),
+    "prompt tables": ("prompt_embedding_table", "prompt_vocab_size", "prompt_table_extra_id"),
+    "images or video": ("image_", "video_", "mrope_", "cross_attention_mask", "skip_cross_attn_blocks"),
+    "encoder-decoder models": ("decoder_", "encoder_"),
+    "retention priorities": ("retention_",),
+    "disaggregated serving": ("context_phase_params",),
+    "threshold for drafts: they are accepted so as to keep the distribution": ("draft_acceptance_threshold",),
+    "post-processors of TensorRT-LLM's kind": ("logits_post_processor_name",),
+}
+
+
+def missing_feature(meaning: str) -> str | None:
+    return next((feature for feature, starts in _MISSING.items() if meaning.startswith(starts)), None)
+
+
+_SHARED_INPUTS = """
+    end_id pad_id beam_width num_return_sequences min_tokens temperature repetition_penalty presence_penalty
+    frequency_penalty seed exclude_input_in_output return_log_probs return_context_logits return_generation_logits
+    return_perf_metrics return_num_input_tokens return_num_output_tokens guided_decoding_guide_type
+    guided_decoding_guide random_seed min_length return_kv_cache_reuse_stats
+"""
+_TEXT_INPUTS = f"""
+    text_input max_tokens stop_words bad_words embedding_bias_words embedding_bias_weights top_k top_p length_penalty
+    stream {_SHARED_INPUTS}
+"""
+_ENGINE_INPUTS = f"""
+    input_ids input_lengths request_output_len stop_words_list bad_words_list embedding_bias runtime_top_k runtime_top_p
+    runtime_top_p_min runtime_top_p_decay runtime_top_p_reset_ids len_penalty beam_search_diversity_rate early_stopping
+    draft_input_ids draft_logits streaming stop {_LOOKAHEAD} {_SHARED_INPUTS}
+"""
+_SHARED_OUTPUTS = f"""
+    cum_log_probs output_log_probs context_logits generation_logits batch_index sequence_index num_input_tokens
+    num_output_tokens kv_cache_reused_blocks {_PERFORMANCE}
+"""
+
+# The name, role, inputs and outputs of each model that is served when there is no repository.
+STANDARD_MODELS: tuple[tuple[str, Role, str, str], ...] = (
+    ("ensemble", "ensemble", _TEXT_INPUTS, f"text_output {_SHARED_OUTPUTS}"),
+    ("postprocessing", "postprocessing", "TOKENS_BATCH SEQUENCE_LENGTH", "OUTPUT"),
+    (
+        "preprocessing",
+        "preprocessing",
+        "QUERY REQUEST_OUTPUT_LEN BAD_WORDS_DICT STOP_WORDS_DICT EMBEDDING_BIAS_WORDS EMBEDDING_BIAS_WEIGHTS END_ID "
+        "PAD_ID",
+        "INPUT_ID REQUEST_INPUT_LEN REQUEST_OUTPUT_LEN BAD_WORDS_IDS STOP_WORDS_IDS EMBEDDING_BIAS OUT_END_ID "
+        "OUT_PAD_ID",
+    ),
+    ("tensorrt_llm", "engine", _ENGINE_INPUTS, f"output_ids sequence_length {_SHARED_OUTPUTS}"),
+    ("tensorrt_llm_bls", "bls", f"{_TEXT_INPUTS} num_draft_tokens use_draft_logits", f"text_output {_SHARED_OUTPUTS}"),
+)
+
+REQUIRED: dict[Role, tuple[str, ...]] = {
+    "ensemble": ("text_input", "max_tokens"),
+    "bls": ("text_input", "max_tokens"),
+    "engine": ("input_ids", "max_tokens"),
+    "llmapi": ("text_input",),
+    "preprocessing": ("text_input",),
+    "postprocessing": ("output_ids", "sequence_length"),
+}
