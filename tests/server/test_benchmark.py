@@ -29,6 +29,7 @@ def test_a_window_in_which_a_stream_did_not_decode_is_refused(straggler):
 def test_it_reports_the_rows_that_it_can_and_fails_for_the_rest():
     """On the fake engine, whose eight rows cannot hold nine streams."""
     flags = ["--no-peer", "--streams", "9", "1", "--context=2048", "--tokens=2000", "--api-server-count=1"]
+    flags.append("--skip-tokenizer-init")
     command = [sys.executable, ROOT / "benchmarks/served_decode.py", *flags]
     done = subprocess.run(command, env=environment(fake=True), capture_output=True, text=True, timeout=PATIENCE)
     assert re.search(r"kernel path: none\n.*\n +1 +\d+\.\d\d .*\ncompiles since ready: 0\n", done.stdout, re.DOTALL)
