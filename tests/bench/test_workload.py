@@ -115,6 +115,12 @@ def test_a_bad_line_is_named(read, line, named):
         ({"burstiness": 2}, "--burstiness"),
         ({"background_input_len": 5}, "--background-streams"),
         ({"plot": Path("plot.txt")}, "suffix"),
+        ({"model": "a"}, "--model needs --base-url"),
+        ({"base_url": "localhost:8000"}, "--base-url must be like"),
+        ({"base_url": "http://a:b@localhost"}, "--base-url must be like"),
+        ({"base_url": "http://localhost", "grpc_port": 1}, "either --base-url"),
+        ({"base_url": "http://localhost", "endpoint": "/generate"}, "--endpoint"),
+        ({"base_url": "http://localhost", "extra_body": "[]"}, "--extra-body"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(options, named):
