@@ -55,8 +55,10 @@ class ToolCallParser:
         return new
 
     def _arguments_alone(self) -> Step[None]:
-        self._begin(*self._names)
-        yield from self._scanner.until((), self._add_arguments)
+        yield from self._scanner.space(self._hold)
+        if (yield from self._scanner.peek()):  # a reply may end while it still reasons
+            self._begin(*self._names)
+            yield from self._scanner.until((), self._add_arguments)
 
     def _reply(self) -> Step[None]:
         scanner = self._scanner

@@ -176,6 +176,9 @@ def test_reasoning_is_split_out(clients, send):
     assert reply(said, tools=TOOLS) == (f"<tool_call>{PICK}", None, CALLS[:1])
     said = f"<think>Hm.</think>\n\n[{FLIP}, {PICK}]"
     assert reply(said, tools=TOOLS, tool_choice="required") == ("Hm.", None, CALLS)
+    named = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "flip"}}}
+    assert reply('<think>Hm.</think>\n\n{"x": true}', **named) == ("Hm.", None, CALLS[:1])
+    assert reply("<think>Hm", **named) == ("Hm", None, [])
 
 
 @pytest.mark.parametrize("send", [ask, streamed])
