@@ -204,11 +204,15 @@ def test_stops_and_grammars(router):
         "additionalProperties": False,
         "type": "object",
     }
-    stopped, matched, typed = router.run(
+    # A router sends a schema as an expression in this style.
+    made = r'\{[ ]?"a\-\#"[ ]?:[ ]?"([^"\\\x00-\x1F\x7F-\x9F]|\\["\\/bfnrt]){1,3}"[ ]?\}'
+    stopped, matched, typed, converted = router.run(
         sized(8, 9, 8, stop=[stop]),
         sized(8, 9, 20, {"grammar_type": pb.GRAMMAR_TYPE_REGEX, "grammar": r"\d{3}"}),
         sized(8, 9, 200, {"grammar_type": pb.GRAMMAR_TYPE_JSON, "grammar": json.dumps(schema)}),
+        sized(8, 9, 40, {"grammar_type": pb.GRAMMAR_TYPE_REGEX, "grammar": made}),
     )
+    assert 1 <= len(json.loads(converted.end.text)["a-#"]) <= 3
     assert stopped.ids == plain.ids[:4] and stopped.end.text.endswith(stop)
     assert stopped.end.finish_reason == pb.FINISH_REASON_STOP_SEQUENCE
     assert re.fullmatch(r"\d{3}", matched.end.text) and matched.end.finish_reason == pb.FINISH_REASON_EOS_TOKEN
@@ -255,13 +259,24 @@ def test_a_bad_request_harms_no_other(shard, router, dense, message, cause):
     assert_greedy(dense, good)
 
 
-def test_a_nan_ends_one_request_and_is_not_kept(router, dense):
+def test_a_nan_ends_one_request_and_is_not_kept(shard, capacity, router, dense):
     start = text(11, 20)
+    _, earlier = Router(shard, capacity, BUDGET).run(sized(12, 5, 9), request(start, 1))
     good, bad = router.run(sized(12, 5, 9), request(start + POISON, 9))
+    assert bad.request.blocks[0] == earlier.request.blocks[0]  # what was sound is written again
     assert (len(good.ids), len(bad.ids)) == (9, 1) and "NaN" in bad.generations[-1].tokens.texts[0]
     later = router.run(request(start, 4), sized(13, 3, 4))  # in its cached blocks, and in its freed one
     assert later[0].request.cache_len
     assert_greedy(dense, good, *later)
+
+
+def test_a_router_that_restarts_finds_the_shard_warm(shard, capacity, router):
+    router.submit(sized(14, 5, 9))
+    router.turn()
+    reply = shard.warm_up(1, BUDGET, 1, max_input_tokens=100)
+    assert (reply.max_supported_total_tokens, reply.max_input_tokens) == (capacity, 100)
+    with fails("INTERNAL", "a cached batch"):
+        router.turn()
 
 
 def test_bad_calls(shard, router):
