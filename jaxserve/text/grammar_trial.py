@@ -41,6 +41,8 @@ def translate(field: str, text: str) -> str:
         _make_exact(schema := json.loads(text))
         text = json.dumps(schema)
         grammar = LLMatcher.grammar_from_json_schema(text, {"whitespace_pattern": _WHITE_SPACE}, strict)  # type: ignore[arg-type]
+    elif field == "choice":  # as one terminal: the parser takes at most 2,000 alternatives
+        grammar = "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(text)))
     elif field == "grammar":
         grammar = LLMatcher.grammar_from_lark(_as_lark(text))
     else:

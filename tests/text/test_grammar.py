@@ -59,6 +59,12 @@ def test_a_constant_that_would_be_rounded_is_refused():
     assert accepts("json_schema", json.dumps({"properties": {"enum": {"maximum": 2**60}}}))('{"enum":1}')
 
 
+def test_thousands_of_choices_may_start_alike():
+    choices = ["", 'a\x7f\\"😀', *(f"label {number}" for number in range(3000))]
+    valid = accepts("choice", json.dumps(choices))
+    assert all(map(valid, choices[:3] + choices[-1:])) and not any(map(valid, ["label ", "label 3000"]))
+
+
 def test_an_alternative_may_start_a_line():
     valid = accepts("grammar", 'root ::= "a" # one | "x"\n    | " |#" [ |]\n\n  | rest\nrest ::= "c"\n')
     assert all(map(valid, ["a", " |#|", " |# ", "c"])) and not any(map(valid, ["x", "", "ac"]))
