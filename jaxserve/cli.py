@@ -181,7 +181,14 @@ class _Serve(TyperCommand):
 
 
 @_command(_flags(ServerOptions), _flags(EngineOptions), cls=_Serve)
-def serve(context: typer.Context, model: Model, **flags: Any) -> None:
+def serve(
+    context: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Argument(help="A name on the hub, or a folder. --model-repository may name it.", metavar="MODEL"),
+    ] = None,
+    **flags: Any,
+) -> None:
     """Serve a model over gRPC and HTTP, with OpenAI's, TGI's and Triton's APIs.
 
     vLLM's flags and --config file, and TGI's flags and variables, are taken too, or refused with advice.
@@ -190,6 +197,10 @@ def serve(context: typer.Context, model: Model, **flags: Any) -> None:
     if variables := context.meta["variables"]:
         logger.info("Taken from the environment: %s", ", ".join(variables))
     try:
+        if flags["model_repository"] is not None:
+            model, flags = _with_repository(context, model, flags)
+        if model is None:
+            context.fail("Missing argument 'MODEL'.")
         options, server = _engine_options(model, flags), ServerOptions(**_fields(ServerOptions, flags))
         if server.shard_uds_path:
             from jaxserve.shard.process import serve_shard  # imports JAX
@@ -202,6 +213,24 @@ def serve(context: typer.Context, model: Model, **flags: Any) -> None:
             raise
         logger.error("%s", error)
         raise typer.Exit(1) from None
+
+
+def _with_repository(context: typer.Context, model: str | None, flags: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The model, and the flags with a Triton repository's settings in place of their defaults."""
+    from jaxserve.frontends.triton.startup import plan_startup
+
+    sources = {name: context.get_parameter_source(name) for name in _fields(EngineOptions, flags)}
+    given = {name: flags[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+    startup = plan_startup(flags["model_repository"], model, given)
+    for note in startup.notes:
+        logger.warning("Model repository: %s", note)
+    if (device := startup.device) is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible and device >= len(visible.split(",")):
+            raise InvalidInputError(f"gpu_device_ids has {device}, but CUDA_VISIBLE_DEVICES is {visible}")
+        if visible != "":  # which hides every card
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device] if visible else str(device)
+    return startup.model, flags | startup.options
 
 
 @_command(_sampling_flags(max_tokens=128), _flags(EngineOptions, without=_SERVER_ONLY))

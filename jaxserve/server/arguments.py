@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from jaxserve import checks
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
+from jaxserve.server import config_files
 from jaxserve.server.foreign_flags import (
     ALWAYS_ON,
     ALWAYS_SO,
@@ -37,7 +38,6 @@ _CONVERTED: dict[str, Kind] = {
     "disable-custom-kernels": "switch",
 }
 _TOKEN_COUNTS = ("max-model-len", "max-num-batched-tokens")
-_MAX_CONFIG_BYTES = 1 << 20
 
 
 class Translation(NamedTuple):
@@ -121,20 +121,7 @@ class _Reader:
         return flags, unknown
 
     def config(self, path: str) -> Flags:
-        import yaml
-
-        try:
-            with Path(path).open("rb") as file:
-                raw = file.read(_MAX_CONFIG_BYTES + 1)
-            if len(raw) > _MAX_CONFIG_BYTES:
-                raise InvalidInputError(f"--config {path} is larger than {_MAX_CONFIG_BYTES} bytes")
-            if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(raw)):  # they can multiply without end
-                raise InvalidInputError(f"--config {path} may not use YAML's aliases")
-            entries = yaml.safe_load(raw)
-        except OSError as error:
-            raise InvalidInputError(f"--config {path} cannot be read: {error.strerror}") from None
-        except (yaml.YAMLError, RecursionError) as error:
-            raise InvalidInputError(f"--config {path} is not valid YAML: {error}") from None
+        entries = config_files.read_yaml(Path(path), f"--config {path}")
         if not isinstance(entries, dict | None):
             raise InvalidInputError(f"--config {path} must map the names of flags to their values")
         flags: Flags = {}

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import importlib
-import importlib.util
 import os
 import resource
 import socket
@@ -17,8 +15,11 @@ from jaxserve.engine import intake
 from jaxserve.engine.client import EngineClient
 from jaxserve.frontends import grpc, probes
 from jaxserve.frontends.http import HttpServer
+from jaxserve.frontends.openai import mount as openai
 from jaxserve.frontends.rpc import RpcServer
 from jaxserve.frontends.serving import Serving
+from jaxserve.frontends.tgi import mount as tgi
+from jaxserve.frontends.triton import mount as triton
 from jaxserve.metrics.log import log_load
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.metrics.table import Table
@@ -50,11 +51,8 @@ async def _serve(supervisor: Supervisor, start: Start, engine: socket.socket) ->
     http, monitoring, rpc = HttpServer(serving), HttpServer(serving), RpcServer(serving)
     probes.mount(serving, http)
     probes.mount(serving, monitoring)
-    grpc.mount(serving, http, rpc)
-    for name in ("openai", "tgi", "triton"):  # TEMPORARY, until all three exist
-        with contextlib.suppress(ModuleNotFoundError):
-            if importlib.util.find_spec(f"jaxserve.frontends.{name}.mount"):
-                importlib.import_module(f"jaxserve.frontends.{name}.mount").mount(serving, http, rpc)
+    for protocol in (grpc, openai, tgi, triton):
+        protocol.mount(serving, http, rpc)
     await http.start(start.addresses.http, http_tls)
     await monitoring.start(start.addresses.metrics, None)
     await rpc.start(str(start.addresses.grpc), grpc_tls)

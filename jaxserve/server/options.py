@@ -25,6 +25,7 @@ class ServerOptions(OpenAIOptions, TgiOptions):
     api_server_count: int | None = option(None, "Front-end processes. Default: one for every four cores, from 1 to 4.")
     drain_timeout: float = option(30.0, "Seconds that open calls get to finish after SIGTERM or Ctrl-C.")
     served_model_name: list[str] | None = option(None, "Names that requests may give the model. Default: MODEL.")
+    model_repository: str | None = option(None, "A Triton repository to take the models' names and settings from.")
     chat_template: str | None = option(None, "A Jinja file, or a template itself, in place of the tokenizer's.")
     max_logprobs: int = option(MAX_LOGPROBS, "Most alternatives that a request may ask for at a position.")
     max_request_bytes: int = option(4 << 20, "The largest HTTP body or gRPC message.")
@@ -56,6 +57,8 @@ class ServerOptions(OpenAIOptions, TgiOptions):
             checks.integer("max_concurrent_requests", self.max_concurrent_requests, 1)
         if self.api_server_count is not None:
             checks.integer("api_server_count", self.api_server_count, 1, 64)
+        if self.model_repository is not None and self.shard_uds_path is not None:
+            raise InvalidInputError("--model-repository cannot be used with --shard-uds-path, which has no port")
         for name in self.served_model_name or ():
             checks.text("each served_model_name", name, 4096)
         if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_key or ()):

@@ -45,8 +45,8 @@ class InferBody:
     def __init__(self, model: Model, raw: bytes, json_length: str | None) -> None:
         end = len(raw)
         if json_length is not None:
-            if not (json_length.isdecimal() and len(json_length) < 20 and 0 < (end := int(json_length)) <= len(raw)):
-                checks.refuse(JSON_LENGTH, f"a length from 1 to the body's {len(raw)}", json_length)
+            number = int(json_length) if json_length.isdecimal() and len(json_length) < 20 else json_length
+            end = checks.integer(JSON_LENGTH, number, 1, len(raw))
         self._model, self._asked, self._binary = model, bodies.decode(raw[:end], _Infer), raw[end:]
         self.id: str = self._asked.id
 

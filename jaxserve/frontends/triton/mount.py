@@ -5,12 +5,14 @@ from jaxserve.frontends.rpc import RpcServer
 from jaxserve.frontends.serving import Serving
 from jaxserve.frontends.triton import messages, rpcs
 from jaxserve.frontends.triton.models import standard_catalogue
+from jaxserve.frontends.triton.repository import read_repository
 from jaxserve.frontends.triton.routes import Routes, error_reply
 from jaxserve.frontends.triton.service import Service
 
 
 def mount(serving: Serving, http: HttpServer, rpc: RpcServer) -> None:
-    service = Service(serving, standard_catalogue())
+    path = serving.options.model_repository
+    service = Service(serving, standard_catalogue() if path is None else read_repository(path).catalogue)
     rpc.add(messages.SERVICE.full_name, rpcs.methods(service))
     routes = Routes(service)
     http.add("GET", "/v2", routes.server, error_reply)
