@@ -111,8 +111,11 @@ def _check_socket(path: str) -> None:
                 probe.connect(path)
                 raise InvalidInputError(f"another process listens on {path}: stop it, or change --shard-uds-path")
             os.unlink(path)
+        if os.path.lexists(path):
+            raise InvalidInputError(f"--shard-uds-path cannot be used: {path} exists, and is not a socket")
+        beside = f"{path[:-1]}_"  # whoever waits for `path` takes its existence to mean that the shard is ready
         with socket.socket(socket.AF_UNIX) as trial:
-            trial.bind(path)
-        os.unlink(path)
+            trial.bind(beside)
+        os.unlink(beside)
     except OSError as error:
         raise InvalidInputError(f"--shard-uds-path cannot be used: {path}: {error.strerror or error}") from None

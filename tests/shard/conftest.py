@@ -24,5 +24,6 @@ def model(tmp_path_factory):
 def shard(model):
     """On the CPU, with four rows and a card's memory figures."""
     variables = {"FAKE_CARD_BYTES": str(CARD_BYTES), "JAX_PLATFORMS": "cpu", "JAX_LOG_COMPILES": "1"}
+    variables["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is most of these tests' time
     with Shard(model, "--max-num-seqs=4", **variables) as shard:
         yield shard

@@ -2,15 +2,20 @@
 
 import json
 import math
+import os
 import random
 import re
 import signal
+import socket
+import sys
+import tempfile
 
 import numpy as np
 import pytest
 from scipy import special
 
 from jaxserve.config import EngineOptions
+from jaxserve.errors import CheckpointError
 from jaxserve.server.options import ServerOptions
 from jaxserve.shard import generate_pb2 as pb
 from jaxserve.shard.process import serve_shard
@@ -303,6 +308,16 @@ def test_before_a_warmup_and_at_the_end(model):
             shard.warm_up(1, 8, 1, max_total_tokens=2049)
         shard.process.send_signal(signal.SIGTERM)
         assert shard.process.wait() == 0 and not shard.socket.exists()
+
+
+def test_the_socket_does_not_exist_before_it_answers(monkeypatch):
+    bound, bind = [], socket.socket.bind
+    monkeypatch.setattr(socket.socket, "bind", lambda self, path: (bind(self, path), bound.append(path)))
+    monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch"))  # undoes the shard's ban on it
+    with tempfile.TemporaryDirectory() as folder:
+        with pytest.raises(CheckpointError):
+            serve_shard(EngineOptions(model=folder), ServerOptions(shard_uds_path=f"{folder}/shard"))
+        assert bound and f"{folder}/shard-0" not in bound and not os.listdir(folder)
 
 
 def test_a_start_that_cannot_work_is_refused(shard, tmp_path):
