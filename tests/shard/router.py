@@ -63,7 +63,7 @@ class Shard:
         filler.top_n_tokens = 20
         filler.input_chunks.chunks.add(image=pb.Image(data=b"\x89PNG\r\n\x1a\n", mimetype="image/jpeg;base64"))
         batch = pb.Batch(requests=[filler] * count, size=count, max_tokens=length)
-        return self.call("Warmup", batch=batch, max_prefill_tokens=count * length, **limits)
+        return self.call("Warmup", batch=batch, **{"max_prefill_tokens": count * length} | limits)
 
 
 def request(text, new_tokens, chooser=None, *, stop=(), ignore_eos=None, **fields):

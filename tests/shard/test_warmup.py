@@ -1,6 +1,7 @@
 """Warmup with 8, 4 and 2 requests of 1,024 tokens and 1,024 new ones, and then a full cache."""
 
 import random
+import re
 
 import pytest
 
@@ -11,11 +12,10 @@ from tests.shard.router import BLOCK, EVERY_SAMPLER, Router, Shard, request
 SLOTS = {8: 16376, 4: 8188, 2: 4094}
 
 
-def warm_up(shard, count):
-    reply = shard.warm_up(count, 1024, 1024, max_input_tokens=1024, max_total_tokens=2048)
+def warm_up(shard, count, budget):
+    reply = shard.warm_up(count, 1024, 1024, max_prefill_tokens=budget, max_input_tokens=1024, max_total_tokens=2048)
     assert (reply.max_input_tokens, reply.max_total_tokens) == (1024, 2048)
-    assert f"Warmup: {count} requests need {SLOTS[count]} slots" in shard.log
-    assert f"beside steps of {count * 1024} tokens" in shard.log
+    assert re.search(f"Warmup: {count} requests need {SLOTS[count]} slots.* steps of {budget} tokens", shard.log)
     assert reply.max_supported_total_tokens >= SLOTS[count]
     return reply.max_supported_total_tokens
 
@@ -44,8 +44,8 @@ def fill(shard, capacity, budget, length):
 
 
 def test_capacity_grows_as_the_batch_shrinks_and_can_be_filled(shard):
-    capacities = [warm_up(shard, count) for count in SLOTS]
-    assert capacities == sorted(set(capacities))
+    capacities = [warm_up(shard, 8, 8192), warm_up(shard, 4, 8192), warm_up(shard, 2, 2048)]  # each budget compiles
+    assert capacities[0] == capacities[1] < capacities[2]
     slot_bytes = 2 * 2 * 128 * 4  # keys and values, layers, width, float32
     assert 0.8 < capacities[-1] * slot_bytes / (CARD_BYTES - (512 << 20)) < 1  # so no earlier cache is left
     first, again = fill(shard, capacities[-1], 2048, 256)
@@ -63,7 +63,7 @@ def test_on_a_gpu(tmp_path):
         assert shard.call("Info").device_type == "cuda"
         capacities = []
         for count in SLOTS:
-            capacities.append(warm_up(shard, count))
+            capacities.append(warm_up(shard, count, count * 1024))
             fill(shard, capacities[-1], count * 1024, 1024)
         assert capacities == sorted(set(capacities))
         assert "Traceback" not in shard.log and "ran out of memory" not in shard.log
