@@ -133,7 +133,8 @@ def _pipeline(settings: Settings, parts: dict[Role, Model]) -> Model:
     """An ensemble is decoupled if its engine is. A BLS model says so itself."""
     config, engine = settings.config, parts["engine"]
     settings.integer("max_batch_size")
-    habits, inner_names = engine.habits, {}
+    habits = engine.habits
+    inner_names: dict[str, str] = {}
     if before := parts.get("preprocessing"):
         habits = replace(habits, add_special_tokens=before.habits.add_special_tokens)
     if after := parts.get("postprocessing"):

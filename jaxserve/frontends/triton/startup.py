@@ -105,7 +105,7 @@ def _speculation(repository: Repository, startup: Startup) -> dict[str, Any] | N
         )
     elif repository.draft:
         asked, draft = "drafttarget", repository.settings.get(repository.draft)
-        weights = draft and draft.peek("tokenizer_dir")
+        weights = draft.peek("tokenizer_dir") if draft else None
         # The two share a vocabulary, so the draft often names its target's folder.
         if weights and Path(weights) in (Path(startup.model), Path(main.peek("tokenizer_dir") or "")):
             weights = None

@@ -24,7 +24,7 @@ DTYPES: dict[str, np.dtype] = {
     **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-_ELEMENTS = {"b": {bool}, "O": {str, bytes}, "i": {int}, "u": {int}, "f": {int, float}}
+_ELEMENTS: dict[str, set[type]] = {"b": {bool}, "O": {str, bytes}, "i": {int}, "u": {int}, "f": {int, float}}
 
 
 class Tensor(NamedTuple):
@@ -123,7 +123,7 @@ def stacked(name: str, parts: Sequence[Any], padding: float, dtype: Any) -> np.n
     check_size(name, shape)
     whole = np.full(shape, padding, dtype)
     for number, array in enumerate(arrays):
-        whole[number, *map(slice, array.shape)] = array
+        whole[number][tuple(map(slice, array.shape))] = array
     return whole
 
 
