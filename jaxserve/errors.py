@@ -17,5 +17,9 @@ class GenerationError(RuntimeError):
     """One request failed while it ran. Others are unharmed."""
 
 
+class DeadEndError(GenerationError):
+    """The request's own grammar or bans left it no token. To a server, that is bad input."""
+
+
 class EngineStoppedError(RuntimeError):
     """The engine was closed or has failed, and takes no more requests."""

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from jaxserve import checks
 from jaxserve.config import EngineInfo, EngineStats
-from jaxserve.engine import intake
+from jaxserve.engine import dead_ends, intake
 from jaxserve.engine.loop import (
     Abort,
     AbortChoice,
@@ -33,7 +33,7 @@ from jaxserve.engine.loop import (
 )
 from jaxserve.engine.progress import Progress
 from jaxserve.engine.transcript import Transcript
-from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
+from jaxserve.errors import EngineStoppedError, InvalidInputError, OverloadedError
 from jaxserve.params import MAX_LOGPROBS, guide_field
 from jaxserve.request import Event, Request, RequestOutput, SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
@@ -133,7 +133,7 @@ class Stream:
     def add(self, event: Event) -> None:
         transcript = self._transcript
         if event.finish_reason == "error":
-            return self.fail(GenerationError(event.error))
+            return self.fail(dead_ends.failure(event.error, self.progress.params))
         cut = transcript.add(event)  # by a stop string, of which the engine knows nothing
         if cut and not transcript.finished:
             self._withdraw(event.index)

@@ -4,7 +4,7 @@ import logging
 import traceback
 
 from jaxserve.engine.loop import describe
-from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
+from jaxserve.errors import DeadEndError, EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
 
 logger = logging.getLogger("jaxserve")
 
@@ -31,6 +31,8 @@ class UnauthorizedError(Exception):
 
 def presentable(error: Exception) -> Exception:
     """The error if callers know its kind. Any other is the server's fault: it is logged, and becomes one they know."""
+    if isinstance(error, DeadEndError):
+        return InvalidInputError(str(error))
     if isinstance(
         error, InvalidInputError | OverloadedError | EngineStoppedError | GenerationError | UnauthorizedError
     ):

@@ -63,7 +63,7 @@ def check_grammars_and_drafts(stub):
     assert json.loads("".join(part.outputs[0].text for part in parts)) in ({"a": 1}, {"a": "b"})
     with fails("INVALID_ARGUMENT", "regex cannot be used: .*unclosed group"):
         stub.Generate(ask(prompt, regex="(a"))
-    with fails("INTERNAL", "grammar cannot be used: .*nonesuch"):
+    with fails("INVALID_ARGUMENT", "grammar cannot be used: .*nonesuch"):
         stub.Generate(ask(prompt, grammar="start: <|nonesuch|>"))
 
     before = stub.Info(pb.InfoRequest())

@@ -47,7 +47,7 @@ class Names:
         if self._tokenizer is None:
             return None
         vocabulary, text = self._tokenizer.vocabulary, self._tokenizer.token_text(token)
-        if BROKEN in text and _ALPHABET.issuperset(name := vocabulary.backend.id_to_token(token)):
+        if BROKEN in text and _ALPHABET.issuperset(name := vocabulary.backend.id_to_token(token) or ""):
             return list(vocabulary.bytes.get(token) or map(_BYTES.__getitem__, name))
         return list(text.encode())
 

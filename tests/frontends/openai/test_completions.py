@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 
 import openai
 import pytest
@@ -97,7 +98,8 @@ def test_bans_and_beams_are_transformers(tiny, case):
 @pytest.mark.parametrize("case", DECODING["drawn"][::2], ids=lambda case: str(case["params"]))
 def test_aphrodites_samplers_are_transformers(tiny, case):
     fields = {"temperature": 1, "logprobs_mode": "processed_logprobs", "logprobs": 20} | case["params"]
-    (top,) = complete(tiny, return_tokens_as_token_ids=True, **fields).choices[0].logprobs.top_logprobs
+    (scores,) = complete(tiny, return_tokens_as_token_ids=True, **fields).choices[0].logprobs.top_logprobs
+    top = dict(Counter(scores).most_common(20))  # the token that was drawn comes too, however unlikely
     wanted = {f"token_id:{token}": value for token, value in zip(case["token_ids"], case["logprobs"], strict=True)}
     assert top == pytest.approx(wanted, abs=1e-3)
 
@@ -152,6 +154,23 @@ def test_a_failure_is_an_error_whole_or_streamed(echo):
     assert next(stream).choices[0].text == "a"
     with pytest.raises(openai.APIError, match="the logits were NaN"):
         next(stream)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"guided_choice": ["a"], "min_tokens": 5}, "choice and min_tokens cannot all be met"),
+        ({"guided_regex": "a", "allowed_token_ids": [5]}, "regex and allowed_token_ids cannot all be met"),
+        ({"allowed_token_ids": [100], "bad_words": ["a"]}, "allowed_token_ids and bad_words cannot all be met"),
+        ({"guided_grammar": "start: <nonesuch>"}, "grammar cannot be used"),
+    ],
+)
+def test_rules_that_leave_no_token_are_bad_input(tiny, fields, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        complete(tiny, **fields)
+    with pytest.raises(openai.APIError, match=message) as caught:
+        list(complete(tiny, stream=True, **fields))
+    assert caught.value.type == "BadRequestError"
 
 
 def test_hanging_up_frees_every_prompts_pages(echo, echo_server):
