@@ -47,6 +47,9 @@ class EngineOptions:
     kv_cache_tokens: int | None = option(
         None, "Tokens that the cache holds. Default: the rest of the GPU's share; 1 GiB's worth on a CPU."
     )
+    kv_cache_free_gpu_mem_fraction: float | None = option(
+        None, "The cache's most of the GPU memory that the model leaves. With kv_cache_tokens, the smaller wins."
+    )
     kv_cache_dtype: str = option(
         "auto", "auto: the model's type. fp8_e4m3 (or fp8) and fp8_e5m2 hold twice the tokens."
     )
@@ -84,6 +87,8 @@ class EngineOptions:
                 plain[name] = checks.integer(
                     name, value, low, MOST_ROWS if name == "max_num_seqs" else checks.INT32_MAX
                 )
+        if (fraction := getattr(self, name := "kv_cache_free_gpu_mem_fraction")) is not None:
+            plain[name] = checks.number(name, fraction, 0, 1, above_low=True)
         for name in ("skip_tokenizer_init", "trust_remote_code", "enable_prefix_caching"):
             plain[name] = checks.boolean(name, getattr(self, name))
         if self.logits_processors is not None:

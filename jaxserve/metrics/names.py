@@ -39,7 +39,7 @@ def render(metrics: Recorder, load: Load) -> str:
     _vllm(page, metrics, load)
     _tgi(page, metrics, load)
     for name, calls in metrics.models.items():
-        labels = {"model": name, "version": "1"}
+        labels = {"model": name, "version": calls.version}
         _triton_calls(page, calls, labels)
         waiting = load.stats.waiting_requests * calls.runs_engine
         page.gauge("nv_inference_pending_request_count", _WAITING, waiting, labels)

@@ -53,13 +53,13 @@ class Recorder:
         self.prompt_rows, self.decode_rows, self.prefill_tokens = (Number(table) for _ in range(3))  # in the last step
         self.models: dict[str, ModelCalls] = {}
 
-    def model(self, name: str, *, runs_engine: bool | None = None) -> "ModelCalls":
+    def model(self, name: str, version: str, *, runs_engine: bool) -> "ModelCalls":
         """The calls to one of Triton's models. Ask for each while the routes are added, in a fixed order.
 
         The engine's load is shown under the model that `runs_engine`.
         """
         if name not in self.models:
-            self.models[name] = ModelCalls(self._table, name == "tensorrt_llm" if runs_engine is None else runs_engine)
+            self.models[name] = ModelCalls(self._table, version, runs_engine)
         return self.models[name]
 
     def refused(self, error: Exception) -> None:
@@ -125,8 +125,8 @@ def _decoding_rows(plan: "Plan") -> int:
 class ModelCalls:
     """Times are in seconds. `read()` on any of these gives the whole server's figure."""
 
-    def __init__(self, table: Table, runs_engine: bool) -> None:
-        self.runs_engine = runs_engine
+    def __init__(self, table: Table, version: str, runs_engine: bool) -> None:
+        self.version, self.runs_engine = version, runs_engine
         self._last_call, self._last_calls = table.reserve(1)
         self.successes, self.inferences = Number(table), Number(table)
         self.failures = {reason: Number(table) for reason in ("REJECTED", "CANCELED", "BACKEND", "OTHER")}

@@ -40,7 +40,7 @@ def size_of(tree: Any) -> int:
 
 def is_fitted(options: EngineOptions) -> bool:
     """Whether the cache takes what the model and its largest step leave."""
-    return options.kv_cache_tokens is None and on_gpu()
+    return (options.kv_cache_tokens is None or options.kv_cache_free_gpu_mem_fraction is not None) and on_gpu()
 
 
 def on_gpu() -> bool:
@@ -57,7 +57,7 @@ class Budget:
     def count_pages(self, *, unloaded_bytes: int, step_bytes: int) -> int:
         """`unloaded_bytes` are those of the weights that the device does not hold yet."""
         options = self.options
-        if options.kv_cache_tokens is not None:
+        if options.kv_cache_tokens is not None and not is_fitted(options):
             pages = -(-options.kv_cache_tokens // options.block_size)
             free = max(_free_bytes() - unloaded_bytes - step_bytes - _SLACK_BYTES, 0)
             if (needed := pages * self.page_bytes) > free:
@@ -76,9 +76,13 @@ class Budget:
                 f"{step_bytes / GIB:.1f} GiB, which is {-spare / GIB:.1f} GiB too much. Raise gpu_memory_utilization, "
                 "or lower max_num_batched_tokens or max_num_seqs"
             )
+        if fraction := options.kv_cache_free_gpu_mem_fraction:
+            free = _card_bytes(_gpu_stats()) - bytes_in_use() - unloaded_bytes - step_bytes
+            spare = min(spare, max(int(fraction * free), self.page_bytes))
         pages = min(spare // self.page_bytes, MOST_DEFAULT_PAGES)
         # The count is a shape in every step, so keep only its leading bits: a few bytes more or less compile nothing.
-        return pages - pages % (1 << max(pages.bit_length() - 8, 0))
+        pages -= pages % (1 << max(pages.bit_length() - 8, 0))
+        return min(pages, -(-options.kv_cache_tokens // options.block_size)) if options.kv_cache_tokens else pages
 
     def spare(self, *, unloaded_bytes: int, step_bytes: int) -> int:
         left = spare_bytes(_gpu_stats(), self.options.gpu_memory_utilization, self.callers_bytes)

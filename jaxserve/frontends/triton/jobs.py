@@ -65,7 +65,6 @@ def _job(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) 
         **_guide(row),
         **_drafts(row, info, max_tokens),
     }
-    settings["min_tokens"] = min(checks.integer("min_tokens", row.get("min_tokens", 1), 0), settings["max_tokens"])
     if row.get("return_log_probs") or row.get("return_cumulative_logprob"):
         settings["logprobs"] = 0
         if habits.normalize_log_probs and beams == 1 and settings["temperature"]:
@@ -74,6 +73,8 @@ def _job(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) 
     if model.role == "llmapi":
         settings["stop"] = list(filter(None, row.get("stop_strings", ())))
     else:
+        least = checks.integer("min_tokens", row.get("min_tokens", 1), 0)
+        settings["min_tokens"] = min(least, settings["max_tokens"])
         settings |= _ends(model, row, info, tokenizer, stop_words if beams > 1 else [])
     streams = row.get("stream", False)
     echo = not (streams or row.get("exclude_input_in_output", habits.exclude_input_in_output))

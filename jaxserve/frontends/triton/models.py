@@ -83,6 +83,7 @@ class Model:
 @dataclass(frozen=True)
 class Catalogue:
     models: dict[str, Model]
+    main: str  # the model whose settings and load are the engine's
     unavailable: dict[str, str] = field(default_factory=dict)  # the reason, by name
 
 
@@ -103,4 +104,4 @@ def standard_catalogue() -> Catalogue:
             model_transaction_policy={"decoupled": not role.endswith("processing")},
         )
         models[name] = Model(config=config, role=role, engine="tensorrt_llm" if role in ("ensemble", "bls") else None)
-    return Catalogue(models)
+    return Catalogue(models, "tensorrt_llm")

@@ -31,12 +31,10 @@ def piece_outputs(call: Call, job: Job, index: int, piece: Piece, progress: Prog
     if job.params.output_logits:
         logits = [np.reshape(beam.logits, (-1, info.vocab_size)) for beam in beams]
         outputs["generation_logits"] = stacked("generation_logits", logits, 0, np.float32)
-    for reason in ("finish_reason", "stop_reason"):
-        if row.get(f"return_{reason}"):
-            said = [str(getattr(beam, reason)) for beam in beams]
-            outputs[reason] = strings(
-                ["cancelled" if one == "abort" == beams[0].finish_reason else one for one in said]
-            )
+    if row.get("return_finish_reason"):  # the LLM API's model writes "None" where there is none
+        outputs["finish_reason"] = strings([str(beam.finish_reason).replace("abort", "cancelled") for beam in beams])
+    if row.get("return_stop_reason"):
+        outputs["stop_reason"] = strings([str(beam.stop_reason) for beam in beams])
     figures: dict[str, Any] = {}
     if len(call.rows) > 1 or "batch_index" in call.named:
         figures["batch_index"] = index

@@ -18,8 +18,11 @@ _PIPELINE = ["engine", "postprocessing", "preprocessing"]
 class Repository:
     catalogue: Catalogue
     settings: dict[str, Settings]  # of every folder
-    main: Model  # the one whose settings are the engine's
-    draft: str | None  # the name of the model that drafts for it
+    draft: str | None  # the name of the model that drafts for the main one
+
+    @property
+    def main(self) -> Model:
+        return self.catalogue.models[self.catalogue.main]
 
 
 def read_repository(path: str) -> Repository:
@@ -52,7 +55,7 @@ def read_repository(path: str) -> Repository:
             unavailable[name] = "it calls no TensorRT-LLM model"
         else:
             models[name] = _pipeline(settings[name], parts)
-    return Repository(Catalogue(dict(sorted(models.items())), unavailable), settings, models[main], draft)
+    return Repository(Catalogue(dict(sorted(models.items())), main, unavailable), settings, draft)
 
 
 def _folders(path: Path) -> list[Path]:

@@ -106,7 +106,7 @@ class Sequences:
             if (is_cut and token in self._stops) or position < last or not _has_end_token(output):
                 beam.ids.append(token)
                 if text:
-                    beam.texts.append(text.push(token, check_stops=beam.generated > self._params.min_tokens))
+                    beam.texts.append(text.push(token))
                 if logprob is not None:
                     beam.logprobs.append(logprob)
                 if output.logits is not None:

@@ -1,5 +1,6 @@
 """Runs Triton's calls, whichever transport they came by."""
 
+import asyncio
 import contextlib
 import reprlib
 from collections.abc import Awaitable, Callable, Iterator
@@ -44,8 +45,10 @@ class _Running:
 class Service:
     def __init__(self, serving: Serving, catalogue: Catalogue) -> None:
         self.serving, self.catalogue = serving, catalogue
-        engines = [name for name, model in catalogue.models.items() if model.role in ("engine", "llmapi")]
-        self.counts = {name: serving.metrics.model(name, runs_engine=name in engines) for name in catalogue.models}
+        self.counts = {
+            name: serving.metrics.model(name, model.version, runs_engine=name == catalogue.main)
+            for name, model in catalogue.models.items()
+        }
         self._running: dict[str, set[_Running]] = {}  # by the id that their callers gave them
 
     def find(self, name: str, version: str = "") -> Model:
@@ -76,8 +79,8 @@ class Service:
             if not self.serving.ready:  # a stream that is open may bring more calls
                 raise EngineStoppedError("the server is shutting down")
             running = stack.enter_context(self._listed(order.id))
-            client, weight = self.serving.client, range(order.size)
-            call = await off_loop_if_long(order.read, weight)
+            client, call = self.serving.client, await off_loop_if_long(order.read, range(order.size))
+            weight = range(order.size * len(call.rows))  # a row of a few bytes may ask for a whole vocabulary's biases
             tallies[0].batch_size = len(call.rows)
             if call.rows[0].get("stop"):
                 await self._stop_everywhere(order.id)
@@ -94,6 +97,8 @@ class Service:
             for job in jobs:
                 opened = client.open(job.prompt, job.params, priority=call.priority, arrived=tallies[0].arrived)
                 running.streams.append(stack.enter_context(await opened))
+                if len(jobs) > 1:
+                    await asyncio.sleep(0)  # other streams go on while a large batch is submitted
             for tally in tallies:
                 tally.batch_size, tally.requests = len(jobs), [stream.progress for stream in running.streams]
             if running.stopped:

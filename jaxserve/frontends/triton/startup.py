@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxserve.config import MOST_ROWS, POLICIES
+from jaxserve.config import POLICIES
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.triton.models import MAX_BATCH_SIZE
 from jaxserve.frontends.triton.repository import Repository, read_repository
 from jaxserve.frontends.triton.settings import Settings
 from jaxserve.speculation import MAX_DRAFTS
@@ -32,6 +33,10 @@ def plan_startup(path: str, model: str | None, given: dict[str, Any]) -> Startup
     startup = Startup(model or _weights(repository, path))
     options = _engine_options(main, repository.main.habits.max_beam_width, startup.notes)
     if model is None:
+        if not main.has_yaml:
+            startup.notes.append(
+                f"No TensorRT engine is loaded. The weights are to be in tokenizer_dir, {startup.model}"
+            )
         options |= {"tokenizer": main.text("tokenizer"), "revision": main.text("revision")}
     if "speculative_config" not in given:
         options["speculative_config"] = _speculation(repository, startup)
@@ -79,7 +84,7 @@ def _engine_options(main: Settings, beams: int, notes: list[str]) -> dict[str, A
     main.text("guided_decoding_backend")  # guides are always on
     rows, tokens = main.integer("max_batch_size"), main.integer("max_tokens_in_paged_kv_cache")
     return {
-        "max_num_seqs": rows and min(rows * beams, MOST_ROWS),  # each beam takes a row
+        "max_num_seqs": rows and min(rows * beams, MAX_BATCH_SIZE),  # each beam takes a row
         "max_queued_requests": main.integer("max_queue_size"),
         "batch_scheduler_policy": main.choice("batch_scheduler_policy", POLICIES) or "guaranteed_no_evict",
         "enable_prefix_caching": main.switch("enable_kv_cache_reuse", main.has_yaml),

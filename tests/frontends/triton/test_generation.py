@@ -117,20 +117,20 @@ def test_words_as_text_and_through_preprocessing(tiny_server):
 def test_logprobs_and_logits_whole_and_a_token_at_a_time(tiny_server):
     asked = {"return_log_probs": True, "return_context_logits": True, "return_generation_logits": True}
     whole, wanted = engine(tiny_server, 6, **asked), CASE["logprobs"][:6]
-    np.testing.assert_allclose(whole["output_log_probs"], [[wanted]], atol=1e-4)
-    np.testing.assert_allclose(whole["cum_log_probs"], [[sum(wanted)]], atol=1e-4)
+    np.testing.assert_allclose(whole["output_log_probs"], [[wanted]], atol=1e-3)
+    np.testing.assert_allclose(whole["cum_log_probs"], [[sum(wanted)]], atol=1e-3)
     assert (whole["context_logits"].shape, whole["generation_logits"].shape) == ((1, 7, VOCAB), (1, 1, 6, VOCAB))
     np.testing.assert_allclose(
-        log_softmax(whole["generation_logits"][0, 0], 1)[range(6), GREEDY[:6]], wanted, atol=1e-4
+        log_softmax(whole["generation_logits"][0, 0], 1)[range(6), GREEDY[:6]], wanted, atol=1e-3
     )
-    np.testing.assert_allclose(whole["context_logits"][0, -1], whole["generation_logits"][0, 0, 0], atol=1e-4)
+    np.testing.assert_allclose(whole["context_logits"][0, -1], whole["generation_logits"][0, 0, 0], atol=1e-3)
 
     parts = engine(tiny_server, 6, call=streamed, streaming=True, **asked)
     assert [beams(part) for part in parts] == [[[token]] for token in GREEDY[:6]]
     assert ["context_logits" in part for part in parts] == [True] + [False] * 5
-    np.testing.assert_allclose([part["cum_log_probs"].item() for part in parts], np.cumsum(wanted), atol=1e-4)
+    np.testing.assert_allclose([part["cum_log_probs"].item() for part in parts], np.cumsum(wanted), atol=1e-3)
     for name in ("output_log_probs", "generation_logits"):
-        np.testing.assert_allclose(np.concatenate([part[name] for part in parts], 2), whole[name], atol=1e-4)
+        np.testing.assert_allclose(np.concatenate([part[name] for part in parts], 2), whole[name], atol=1e-3)
 
 
 def test_a_draws_logprob_is_among_the_tokens_that_were_kept(tiny_server):

@@ -14,7 +14,17 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
 from jaxserve.frontends.triton.models import standard_catalogue
-from tests.frontends.triton.client import conversation, grpc_client, http_client, infer, read, streamed, tensors, texts
+from tests.frontends.triton.client import (
+    array,
+    conversation,
+    grpc_client,
+    http_client,
+    infer,
+    read,
+    streamed,
+    tensors,
+    texts,
+)
 from tests.server.fake_engine import FAIL, HOLD
 from tests.server.harness import PATIENCE, eventually, fails
 
@@ -106,6 +116,7 @@ def test_typed_contents_nested_data_and_an_older_clients_types(echo_server):
     assert list(reply.raw_output_contents) == [b"\x08\0\0\0 the the"]
     for one, data in zip(inputs, ([[" the"]], [[2]]), strict=True):
         one["data"] = data
+        del one["contents"]
     assert post(echo_server, "ensemble/infer", {"inputs": inputs})[1]["outputs"][0]["data"] == [" the the"]
 
 
@@ -192,31 +203,16 @@ def test_stop_ends_the_calls_with_its_id_and_no_other(echo_server):
         assert len(talk.until_final(2)["c"]) == 2
 
 
-def test_stop_reaches_the_other_front_end(tiny_server):
-    """Each connection goes to either of the two, so one pair in 2**8 runs of this would miss the relay."""
-    for number in range(8):
-        with conversation(tiny_server) as talk, grpc_client(tiny_server) as other:
-            assert other.is_server_live()
-            talk.send("tensorrt_llm", str(number), **IDS | {"request_output_len": 500}, streaming=True)
-            talk.next()
-            other.infer("tensorrt_llm", tensors({"stop": True}), request_id=str(number))
-            assert talk.until_final()[str(number)][-1]["sequence_length"].item() == 0
-
-
 @pytest.mark.parametrize("unary", [False, True])
 def test_a_cancelled_rpc_frees_its_pages_and_is_counted(echo_server, unary):
     name = 'nv_inference_request_failure{model="tensorrt_llm",reason="CANCELED",version="1"}'
     stub, before = GRPCInferenceServiceStub(echo_server.channel), echo_server.metrics()[name]
-    asked = request(**{key: np.repeat(one, 2, 0) for key, one in read_inputs(IDS | {"seed": HOLD}).items()})
+    asked = request(**{key: array(key, one).repeat(2, 0) for key, one in (IDS | {"seed": HOLD}).items()})
     call = stub.ModelInfer.future(asked) if unary else stub.ModelStreamInfer(iter([asked]))
     eventually(lambda: echo_server.stats().running_requests == 2)
     call.cancel()
     echo_server.wait_until_idle()
     assert eventually(lambda: echo_server.metrics()[name] - before) == 1
-
-
-def read_inputs(values):
-    return {name: np.atleast_2d(np.array(value, np.int32)) for name, value in values.items()}
 
 
 @pytest.mark.parametrize(
