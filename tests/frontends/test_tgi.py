@@ -15,6 +15,7 @@ from text_generation.types import Grammar, Message
 
 from jaxserve import detect_watermark
 from jaxserve.frontends.bodies import EventStream
+from jaxserve.frontends.tgi.schemas import closed
 from tests.checkpoints import TOKENIZER_SIZE, write_tokenizer
 from tests.models.dense import Dense
 from tests.references import load_reference
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSinc
 
 CASE = load_reference("tiny")["cases"][0]
 PROMPT = CASE["prompt"]
-SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"], "additionalProperties": False}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
 
 
 def hub(server, path="", key="none"):
@@ -135,6 +136,18 @@ def test_grammars(tiny_server):
     for kind, value in [("json", SCHEMA), ("json_object", json.dumps(SCHEMA)), ("json_schema", {"schema": SCHEMA})]:
         text = hub(tiny_server, "/generate").text_generation(PROMPT, grammar={"type": kind, "value": value})
         assert json.loads(text) in ({"a": True}, {"a": False})
+
+
+def test_objects_get_only_the_properties_that_they_list():
+    def nested(one):
+        properties = {"properties": {"items": one}, "b": {"anyOf": [one, True]}, "c": {"const": SCHEMA}}
+        return {"properties": properties, "$defs": {"d": {"allOf": [one]}}, "additionalProperties": one}
+
+    shut = SCHEMA | {"additionalProperties": False}
+    assert closed(nested(SCHEMA)) == nested(shut) and "additionalProperties" not in SCHEMA
+    for extra in ({"required": ["z"]}, {"properties": {}}, {"properties": 3}, {"anyOf": [SCHEMA]}):
+        assert closed(SCHEMA | extra) == SCHEMA | extra
+    assert closed(joined := {"properties": {"a": {"allOf": [SCHEMA, SCHEMA]}}}) == joined
 
 
 def test_with_no_length_the_output_ends_where_room_does(tiny_server):

@@ -12,6 +12,7 @@ from jaxserve.frontends.errors import MalformedError
 from jaxserve.frontends.tgi.bodies import Grammar, Parameters
 from jaxserve.frontends.tgi.options import TgiOptions
 from jaxserve.frontends.tgi.sampling import Chooser
+from jaxserve.frontends.tgi.schemas import closed
 from jaxserve.params import MAX_STOP_LENGTH
 from jaxserve.text import grammar as grammars
 from jaxserve.text.tokenizer import Tokenizer
@@ -142,7 +143,7 @@ def _guide(grammar: Grammar) -> dict[str, Any]:
         if grammar.type == "regex":
             field, text = "regex", grammars.checked_text("regex", grammar.value)
         else:
-            field, text = "json_schema", grammars.checked_schema("the schema", _schema(grammar))
+            field, text = "json_schema", grammars.checked_schema("the schema", closed(_schema(grammar)))
         grammars.translated(field, text)
     except InvalidInputError as error:
         raise InvalidInputError(f"`grammar` is not valid: {error}") from None
