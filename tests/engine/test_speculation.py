@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -59,6 +60,15 @@ def expected_counts(paths, is_right, length):
         depth = max(map(len, right), default=0)
         made, total = made + depth + 1, total + depth
     return total
+
+
+@pytest.fixture
+def quick_compiles():
+    """For an engine that runs few steps: on a CPU, optimising its programs takes longer than running them."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", before or jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +197,7 @@ def test_an_unseeded_request_of_the_second_sampler_shares_its_noise_with_its_dra
 
 
 @pytest.mark.parametrize("layout", ["medusa", "eagle", "speculators"])
-def test_trained_heads_have_exactly_their_right_guesses_accepted(tiny_folder, tmp_path, layout):
+def test_trained_heads_have_exactly_their_right_guesses_accepted(tiny_folder, tmp_path, layout, quick_compiles):
     target, text, start = Dense(tiny_folder), PROMPT + GREEDY, len(PROMPT)
     if layout == "medusa":
         heads.write_medusa(tmp_path, target, text, start, 3)
@@ -219,7 +229,7 @@ def test_trained_heads_have_exactly_their_right_guesses_accepted(tiny_folder, tm
                 assert output.token_ids == GREEDY and output.num_accepted_tokens > 12
 
 
-def test_lookahead_finds_the_models_own_repeats(tiny_folder, tmp_path):
+def test_lookahead_finds_the_models_own_repeats(tiny_folder, tmp_path, quick_compiles):
     folder = write_tiny_llama(tmp_path, num_hidden_layers=1)
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.0.self_attn.o_proj.weight"] *= 0.05  # the last token all but decides the next, so text cycles
