@@ -9,6 +9,7 @@ import msgspec
 from jaxserve import checks
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.openai.bodies import Body, Function, converted, without_nulls
+from jaxserve.frontends.tgi.schemas import closed
 from jaxserve.params import GUIDES, SamplingParams
 from jaxserve.text import grammar
 from jaxserve.text.reasoning import CLOSE, OPEN, Thinking
@@ -33,7 +34,7 @@ class _Schema(msgspec.Struct):
 class _Format(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag", "json", "regex"]
     json_schema: _Schema | None = None
-    value: Any = None  # with the last two types, this is TGI's form
+    value: Any = None  # TGI's form, which alone has the last two types
 
 
 class _Spacing(msgspec.Struct):
@@ -147,7 +148,7 @@ def _response_format(given: object) -> list[Guide]:
     if wanted is None or wanted.type == "text":
         return []
     if wanted.value is not None:
-        return [Guide("response_format", "regex" if wanted.type == "regex" else "json_schema", wanted.value)]
+        return [_as_tgi_reads(wanted)]
     if wanted.type in ("json", "regex"):
         raise InvalidInputError(f"response_format of type {wanted.type} needs a value")
     if wanted.type != "json_schema":
@@ -155,6 +156,15 @@ def _response_format(given: object) -> list[Guide]:
     if wanted.json_schema is None:
         raise InvalidInputError("response_format of type json_schema needs a json_schema, with a schema in it")
     return [Guide("response_format", "json_schema", wanted.json_schema.schema)]
+
+
+def _as_tgi_reads(wanted: _Format) -> Guide:
+    if wanted.type == "regex":
+        return Guide("response_format", "regex", wanted.value)
+    guide = Guide("response_format", "json_schema", wanted.value)
+    if wanted.type == "json_schema":
+        guide = guide._replace(value=converted("response_format.value", wanted.value, _Schema).schema)
+    return guide._replace(value=closed(_object(guide)))
 
 
 def _arguments(function: Function) -> dict[str, Any]:

@@ -215,6 +215,8 @@ def test_hanging_up_frees_every_prompts_pages(echo, echo_server):
         ({"guided_regex": "("}, "guided_regex: regex cannot be used"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "a request has one grammar"),
         ({"response_format": {"type": "json_schema"}}, "needs a json_schema"),
+        ({"response_format": {"type": "json_schema", "value": {"name": "n"}}}, "missing required field `schema`"),
+        ({"response_format": {"type": "json", "value": 5}}, "response_format is wrong"),
         ({"response_format": {"type": "structural_tag", "format": {}}}, "with a format is not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -223,6 +225,12 @@ def test_bad_input_is_refused_by_name(echo_server, fields, message):
     response = echo_server.http("/v1/completions", {"prompt": "a"} | fields)
     error = json.load(response)["error"]
     assert (response.status, error["code"]) == (400, 400) and re.search(message, error["message"]), error
+
+
+def test_an_empty_prompt_is_its_start_token(echo):
+    assert complete(echo, "").usage.prompt_tokens == 1
+    with pytest.raises(openai.BadRequestError, match="at least one token"):
+        complete(echo, "", add_special_tokens=False)
 
 
 def test_the_priority_header_wins(echo_server):

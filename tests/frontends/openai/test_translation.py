@@ -98,6 +98,13 @@ def test_a_grammar_holds_after_the_reasoning(tokenizer, body, answer):
     assert accepted(tokenizer, body, "always", texts) == [True, False, True, False, False]
 
 
+def test_tgis_form_of_a_schema_allows_no_other_property(tokenizer):
+    schema, texts = {"type": "object", "properties": {"a": {"const": 1}}}, ['{"a": 1}', '{"a": 2}', '{"b": 1}']
+    for kind, value in [("json", schema), ("json_object", json.dumps(schema)), ("json_schema", {"schema": schema})]:
+        body = {"response_format": {"type": kind, "value": value}}
+        assert accepted(tokenizer, body, "never", texts) == [True, False, False]
+
+
 def test_a_structural_tag_confines_what_follows_a_trigger(tokenizer):
     structures = [
         {"begin": "<call>", "schema": {"type": "boolean"}, "end": "</call>"},
