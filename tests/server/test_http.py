@@ -78,7 +78,7 @@ def test_the_probes_through_a_start_a_full_server_and_a_drain(tmp_path):
         (tmp_path / "release").unlink()
         assert {server.http(path).status for path in probes} == {200}
 
-        streams = {path: server.http(STREAMS[path], body(path, stream=True, seed=HOLD)) for path in INVALID}
+        streams = {path: server.http(STREAMS[path], body(path, "a the", stream=True, seed=HOLD)) for path in INVALID}
         eventually(lambda: server.stats().running_requests == 3)
         for path, status in {OPENAI: (429, 503), TGI: (429,), TRITON: (503,)}.items():
             reply = server.http(path, body(path))
@@ -90,7 +90,7 @@ def test_the_probes_through_a_start_a_full_server_and_a_drain(tmp_path):
         assert server.metrics()["tgi_batch_current_size"] == 3
         release(tmp_path)
         for text in (stream.read() for stream in streams.values()):
-            assert b"error" not in text and b" time" in text
+            assert b"error" not in text and b" the" in text
         assert server.exit_status() == 0 and "Traceback" not in server.log
 
 
@@ -154,7 +154,7 @@ def test_bad_input_gets_the_protocols_own_error(echo_server, path):
     choices = {OPENAI: "n", TGI: "best_of", TRITON: "num_return_sequences"}[path]
     bad = [
         *(b"", b"{", b"[]", b"null", b"\xff", b'{"a": "\xff"}', b"[" * 100_000, b'{"a":' * 200 + b"1" + b"}" * 200),
-        *(body(path, prompt) for prompt in ("\ud800", "", None, {}, "a" * 200_000)),
+        *(body(path, prompt) for prompt in ("\ud800", None, {}, "a" * 200_000)),
         *(body(path, tokens=count) for count in (-1, 2**64, 1.5, "a")),
         *(body(path, temperature=value) for value in (float("nan"), float("inf"), -1, 10**400)),
         *(body(path, **{stops: words}) for words in (["\udc00"], [f"a{number}" for number in range(5000)])),
@@ -162,9 +162,13 @@ def test_bad_input_gets_the_protocols_own_error(echo_server, path):
         body(path, **{choices: 10**6}),
     ]
     bad += {
-        OPENAI: [body(path, logit_bias={"512": 1}), body(path, logprobs=21), body(path, [512])],
-        TGI: [body(path, top_n_tokens=21), body(path, truncate=2**40)],
-        TRITON: [body(path, end_id=512), body(path, embedding_bias_words=["a"], embedding_bias_weights=[1, 2])],
+        OPENAI: [body(path, logit_bias={"512": 1}), body(path, logprobs=21), body(path, [512]), body(path, [])],
+        TGI: [body(path, ""), body(path, top_n_tokens=21), body(path, truncate=2**40)],
+        TRITON: [
+            body(path, ""),
+            body(path, end_id=512),
+            body(path, embedding_bias_words=["a"], embedding_bias_weights=[1, 2]),
+        ],
     }[path]
     for value in bad:
         reply = echo_server.http(path, value)
