@@ -17,6 +17,7 @@ from jaxserve.frontends.triton.schema import meaning_of, missing_feature
 from jaxserve.frontends.triton.tensors import DATATYPES, Tensor
 
 JSON_LENGTH = "Inference-Header-Content-Length"  # of a body in which raw tensors follow the JSON
+_MAX_KEYS = 1024
 
 type Parameters = dict[str, bool | int | float | str]
 
@@ -100,6 +101,7 @@ class GenerateBody:
         model, nested = self._model, self._fields.pop("parameters", None) or {}
         if not isinstance(nested, dict):
             checks.refuse("parameters", "an object", nested)
+        checks.integer("the number of keys", len(self._fields) + len(nested), 0, _MAX_KEYS)
         inputs, parameters = [], {}
         for key, value in [*self._fields.items(), *nested.items()]:
             if value is None:

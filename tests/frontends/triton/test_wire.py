@@ -301,6 +301,7 @@ def test_each_fault_of_an_http_call_has_its_status(echo_server):
     assert status([good], parameters={"request_type": "context_only"}) == 501
     assert post(echo_server, "ensemble/generate", TEXT | {"lora_task_id": 1})[0] == 501
     assert post(echo_server, "ensemble/generate_stream", TEXT | {"top_k": -1})[0] == 400
+    assert post(echo_server, "ensemble/generate", TEXT | dict.fromkeys(map(str, range(1024)), 1))[0] == 400
     assert post(echo_server, "ensemble/versions/2/generate", TEXT)[0] == 404
 
 
