@@ -77,7 +77,7 @@ class Budget:
                 "or lower max_num_batched_tokens or max_num_seqs"
             )
         if fraction := options.kv_cache_free_gpu_mem_fraction:
-            free = _card_bytes(_gpu_stats()) - bytes_in_use() - unloaded_bytes - step_bytes
+            free = int(_card_bytes(_gpu_stats())) - bytes_in_use() - unloaded_bytes - step_bytes
             spare = min(spare, max(int(fraction * free), self.page_bytes))
         pages = min(spare // self.page_bytes, MOST_DEFAULT_PAGES)
         # The count is a shape in every step, so keep only its leading bits: a few bytes more or less compile nothing.

@@ -223,7 +223,7 @@ def test_a_guide_is_followed(tiny_server, kind, guide, pattern):
 
 
 def test_performance_metrics_show_the_times_and_the_reused_pages(tiny_server):
-    prompt, before = list(range(300, 340)), time.monotonic_ns()
+    prompt, before = list(range(477, 437, -1)), time.monotonic_ns()  # no other test has cached it
     first, second = (engine(tiny_server, 10, prompt, return_perf_metrics=True) for _ in range(2))
     pages = [[one[f"kv_cache_{kind}_blocks"].item() for kind in ("reused", "alloc_new")] for one in (first, second)]
     assert pages == [[0, 4], [2, 2]]

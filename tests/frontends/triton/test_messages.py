@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
-from tritonclient.grpc import service_pb2
 
 from jaxserve.frontends.triton import messages
 
@@ -17,6 +16,8 @@ def described(field):
 
 
 def test_every_field_and_method_is_as_tritonclient_has_it():
+    from tritonclient.grpc import service_pb2  # here, so that the next test runs with grpcio-tools alone
+
     theirs = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
     pending = []
     for method in messages.SERVICE.methods:
