@@ -10,7 +10,7 @@ from jaxserve import checks
 from jaxserve.config import flag, option
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.openai.options import json_flag
-from jaxserve.server.options import ServerOptions
+from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
 
 INPUT_LEN, OUTPUT_LEN, NUM_PROMPTS, BACKGROUND_INPUT_LEN = 1024, 128, 1000, 512
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")
@@ -92,7 +92,7 @@ class LoadOptions(BenchOptions):
     """The options of `jaxserve bench serve`."""
 
     host: str = option(ServerOptions.host, "The server's address.")
-    grpc_port: int = option(ServerOptions.grpc_port, "The server's gRPC port.")
+    grpc_port: int = option(DEFAULT_PORTS["grpc_port"], "The server's gRPC port.")
     base_url: str | None = option(None, "Drive the OpenAI-compatible server at this URL, in place of gRPC.")
     endpoint: str | None = option(None, f"With --base-url: {ENDPOINT}, the default, or {CHAT_ENDPOINT}.")
     model: str | None = option(None, "With --base-url: the model's name. Default: the first that the server lists.")
@@ -140,7 +140,7 @@ class LoadOptions(BenchOptions):
                 if getattr(self, name) is not None:
                     raise InvalidInputError(f"{flag(name)} needs --base-url")
             return
-        if (self.host, self.grpc_port) != (ServerOptions.host, ServerOptions.grpc_port):
+        if (self.host, self.grpc_port) != (ServerOptions.host, DEFAULT_PORTS["grpc_port"]):
             raise InvalidInputError("give either --base-url, or --host and --grpc-port")
         try:
             url = urlsplit(checks.text("--base-url", self.base_url, 4096))

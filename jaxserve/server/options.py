@@ -19,7 +19,7 @@ class ServerOptions(OpenAIOptions, TgiOptions):
 
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for every one.")
     port: int | None = option(None, "The HTTP port; 0 takes a free one. Default: 8000.")
-    grpc_port: int | None = option(8001, "The gRPC port. Default: 8001.")
+    grpc_port: int | None = option(None, "The gRPC port. Default: 8001.")
     metrics_port: int | None = option(None, "A port for /metrics and the probes alone, with no TLS. Default: 8002.")
     root_path: str = option("", "A prefix, such as /llm, under which every route is served too.")
     api_server_count: int | None = option(None, "Front-end processes. Default: one for every four cores, from 1 to 4.")
