@@ -62,7 +62,8 @@ def decode(raw: bytes, kind: Any = Any) -> Any:
     if raw.count(b"[") + raw.count(b"{") > MAX_NESTING and _is_too_deep(raw):
         raise MalformedError(f"the JSON is nested more than {MAX_NESTING} deep")
     try:
-        return msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8), type=kind)
+        # With no room for a surrogate's other half, msgspec would call the body truncated.
+        return msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8) + b" " * 6, type=kind)
     except msgspec.ValidationError as error:
         raise MalformedError(str(error)[:512]) from None
     except msgspec.DecodeError as error:

@@ -13,14 +13,12 @@ from jaxserve.engine import intake
 from jaxserve.engine.client import MAX_BUFFERED_TOKENS, EngineClient, Stream, off_loop_if_long
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.http import HttpServer
+from jaxserve.frontends.limits import MAX_DETOKENIZE_IDS, MAX_MESSAGES
 from jaxserve.frontends.rpc import Context, Method, RpcServer
 from jaxserve.frontends.serving import Serving
 from jaxserve.params import MAX_BAD_WORD_TOKENS, SamplingParams
 from jaxserve.request import Logprob, RequestOutput
 from jaxserve.v1 import inference_pb2 as pb
-
-MAX_MESSAGES = 8192
-MAX_DETOKENIZE_IDS = 1 << 18
 
 _EARLY_STOPPING: dict[int, object] = {pb.EARLY_STOPPING_TRUE: True, pb.EARLY_STOPPING_NEVER: "never"}
 

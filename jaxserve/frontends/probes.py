@@ -1,6 +1,7 @@
 """The routes for orchestrators and monitoring. They need no key."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 
@@ -11,6 +12,8 @@ from jaxserve.metrics import gpu, names
 
 
 def mount(serving: Serving, http: HttpServer) -> None:
+    reader = ThreadPoolExecutor(1)  # its own, so that a scrape never queues behind long prompts
+
     async def live(request: web.Request) -> web.Response:
         return web.Response()
 
@@ -20,7 +23,7 @@ def mount(serving: Serving, http: HttpServer) -> None:
         return json_response({"error": "unhealthy", "error_type": "healthcheck"}, status=503)  # as TGI words it
 
     async def metrics(request: web.Request) -> web.Response:
-        cards, client = await asyncio.to_thread(gpu.read_cards), serving.client
+        cards, client = await asyncio.wrap_future(reader.submit(gpu.read_cards)), serving.client
         load = names.Load(serving.model_names[0], serving.engine_options, client.info, await client.stats(), cards)
         page = names.render(serving.metrics, load).encode(errors="replace")
         return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

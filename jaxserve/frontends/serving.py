@@ -23,6 +23,7 @@ class Serving:
     ) -> None:
         self.options, self.engine_options, self.tokenizer, self.metrics = options, engine_options, tokenizer, metrics
         self.model_names = options.served_model_name or [engine_options.model]  # replies give the first
+        self.stopping = asyncio.Event()
         self._client: EngineClient | None = None
         self._refusal: str | None = "the model is loading"
         self._keys = [_digest(key) for key in options.api_key or ()]
@@ -42,6 +43,10 @@ class Serving:
     def begin(self, client: EngineClient) -> None:
         self._client, self._refusal = client, None
 
+    def check_ready(self) -> None:
+        if self._refusal is not None:
+            raise EngineStoppedError(self._refusal)
+
     def check_key(self, authorization: str) -> None:
         scheme, _, key = authorization.partition(" ")
         if self._keys:
@@ -52,8 +57,7 @@ class Serving:
     def admit(self, authorization: str) -> None:
         """Lets the current task's call in, and keeps a drain waiting until that task has ended."""
         self.check_key(authorization)
-        if self._refusal is not None:
-            raise EngineStoppedError(self._refusal)
+        self.check_ready()
         if task := asyncio.current_task():
             self._calls.add(task)
             task.add_done_callback(self._calls.discard)
@@ -66,6 +70,7 @@ class Serving:
 
     def refuse_calls(self) -> None:
         self._refusal = "the server is shutting down"
+        self.stopping.set()
 
     async def calls_ended(self) -> None:
         while self._calls:

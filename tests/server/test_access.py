@@ -102,6 +102,11 @@ def test_openais_client_brings_the_key_and_gets_the_names_and_the_template(serve
         client("wrong").models.list()
     with pytest.raises(openai.BadRequestError, match="at most 2"):
         client(KEY).completions.create(model="a", prompt="a", logprobs=3)
+    for name, fields in {"top_logprobs": {"logprobs": True}, "max_completion_tokens": {}}.items():
+        with pytest.raises(openai.BadRequestError, match=f"{name} (is|must)"):
+            client(KEY).chat.completions.create(
+                model="a", messages=messages, **fields, **{name: 3 if fields else 2**30}
+            )
     assert server.http("/v1/completions", {"prompt": "a" * 10000}, headers=BEARER).status == 413
 
 

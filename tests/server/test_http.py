@@ -71,9 +71,14 @@ def test_the_probes_through_a_start_a_full_server_and_a_drain(tmp_path):
             assert reply.status == 503 and message(path, reply)
 
     with Server(tmp_path, "--max-concurrent-requests=3") as server:
-        server.loading()
+        health = health_pb2_grpc.HealthStub(server.loading().channel)
+        watch = health.Watch(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
         check_is_live_alone()
+        with fails("UNAVAILABLE", "loading"):
+            server.stub.Generate(ask())
         release(tmp_path)
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
         server.ready()
         (tmp_path / "release").unlink()
         assert {server.http(path).status for path in probes} == {200}
@@ -92,18 +97,6 @@ def test_the_probes_through_a_start_a_full_server_and_a_drain(tmp_path):
         for text in (stream.read() for stream in streams.values()):
             assert b"error" not in text and b" the" in text
         assert server.exit_status() == 0 and "Traceback" not in server.log
-
-
-def test_grpc_health_says_no_while_the_model_loads(tmp_path):
-    (tmp_path / "stall-start").touch()
-    with Server(tmp_path, "--skip-tokenizer-init") as server:
-        health = health_pb2_grpc.HealthStub(server.loading().channel)
-        watch = health.Watch(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
-        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
-        with fails("UNAVAILABLE", "loading"):
-            server.stub.Generate(ask())
-        release(tmp_path)
-        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
 
 
 @each_protocol
@@ -200,6 +193,12 @@ def test_nesting_is_counted_outside_strings(depth, text, width):
     else:
         with pytest.raises(InvalidInputError, match="nested"):
             bodies.decode(json.dumps(value).encode())
+
+
+@pytest.mark.parametrize("raw", [rb'"\ud800"', rb'{"a": "\ud800"}', rb'["\udc00"]', rb'["\ud800 and more"]'])
+def test_a_lone_surrogate_is_named_wherever_it_is(raw):
+    with pytest.raises(InvalidInputError, match="surrogate"):
+        bodies.decode(raw)
 
 
 def test_json_holds_no_nan_or_infinity():

@@ -1,5 +1,6 @@
 """How the server starts, shares its load, stops and fails."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -12,6 +13,7 @@ from jaxserve.server import ports
 from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
+from tests.frontends.triton.client import conversation
 from tests.server.fake_engine import CRASH, HOLD, release
 from tests.server.harness import PATIENCE, Server, ask, eventually, fails, is_gone, tokens
 
@@ -27,11 +29,17 @@ def last_line(server):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_the_whole_group_drains_and_exits_0(start, tmp_path, stop):
-    with start("--api-server-count=2", "--drain-timeout=3000") as server:
+    with start("--api-server-count=2", "--drain-timeout=3000") as server, contextlib.ExitStack() as stack:
         children = server.ready().children()
+        idle, busy = (stack.enter_context(conversation(server)) for _ in range(2))  # Triton's streams, left open
+        ids = {"input_ids": [5], "input_lengths": 1, "request_output_len": 2}
+        idle.send("tensorrt_llm", **ids)
+        idle.until_final()
+        for name in ("kept", "stopped"):
+            busy.send("tensorrt_llm", name, **ids, seed=HOLD)
         streams = [server.held_stream(InferenceStub(server.connect())) for _ in range(4)]
         whole = server.stub.Generate.future(ask(seed=HOLD, max_tokens=4))
-        eventually(lambda: server.stats().running_requests == 5)
+        eventually(lambda: server.stats().running_requests == 7)
         watch = health_pb2_grpc.HealthStub(server.channel).Watch(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
         assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
 
@@ -39,10 +47,14 @@ def test_a_signal_to_the_whole_group_drains_and_exits_0(start, tmp_path, stop):
         assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
         server.process.terminate()  # a repeat changes nothing
         eventually(lambda: InferenceStub(server.connect()).Info.future(pb.InfoRequest()).exception())
+        assert "UNAVAILABLE] the server is shutting down" in str(idle.next())
+        busy.send("tensorrt_llm", "stopped", stop=True)
+        assert list(busy.until_final(2)) == ["stopped"]
         release(tmp_path)
 
         assert [tokens(stream) for stream in streams] == [[6, 7, 5]] * 4
         assert tokens([whole.result()]) == [5, 6, 7, 5]
+        assert busy.until_final()["kept"][0]["output_ids"].tolist() == [[[5, 5, 5]]]
         assert server.exit_status() == 0  # though the health watcher is still there
         assert len(children) == 3 and all(map(is_gone, children))
         assert "Traceback" not in server.log

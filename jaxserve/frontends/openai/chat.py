@@ -13,6 +13,7 @@ from aiohttp import web
 
 from jaxserve import checks
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.errors import in_callers_terms
 from jaxserve.frontends.openai import conversation, guides, logprobs
 from jaxserve.frontends.openai.bodies import Body, Chat, Conversation, Json, Tool, read
 from jaxserve.frontends.openai.guides import Guide
@@ -54,8 +55,12 @@ async def chat(service: Service, request: web.Request) -> web.StreamResponse:
         return asked, fields, ids, guide, turn
 
     asked, fields, ids, guide, turn = await service.serving.client.prepare(prepare, raw)
-    params = await service.params(fields, [ids], guide, turn.thinking)
-    return await _Messages(service, asked, ids, params, turn).send(request, arrived)
+    names = {"logprobs": "top_logprobs"}
+    if asked.max_completion_tokens is not None:
+        names["max_tokens"] = "max_completion_tokens"
+    with in_callers_terms(lambda field: names.get(field, field)):
+        params = await service.params(fields, [ids], guide, turn.thinking)
+        return await _Messages(service, asked, ids, params, turn).send(request, arrived)
 
 
 def _fields(service: Service, body: Body, asked: Chat) -> dict[str, Any]:

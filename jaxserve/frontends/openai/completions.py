@@ -9,6 +9,7 @@ from aiohttp import web
 from jaxserve import checks
 from jaxserve.engine import intake
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.limits import MAX_REPEATED
 from jaxserve.frontends.openai import logprobs
 from jaxserve.frontends.openai.bodies import Completion, Json, converted, read
 from jaxserve.frontends.openai.guides import Guide, asked_guide
@@ -18,7 +19,6 @@ from jaxserve.params import DEFAULTS, SamplingParams, group_size
 from jaxserve.request import CompletionOutput, RequestOutput
 
 MAX_CHOICES = 2048  # of all a request's prompts
-MAX_REPEATED = 1 << 22  # a prompt's tokens and logprobs, as its choices after the first repeat them
 
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:

@@ -8,7 +8,7 @@ from jaxserve.engine import intake
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.bodies import decode
 from jaxserve.frontends.errors import MalformedError
-from jaxserve.frontends.grpc import MAX_MESSAGES
+from jaxserve.frontends.limits import MAX_MESSAGES
 from jaxserve.frontends.openai.bodies import Conversation, Tool, converted, without_nulls
 from jaxserve.frontends.openai.service import Service
 from jaxserve.text.chat import content_text

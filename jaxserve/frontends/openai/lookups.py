@@ -5,7 +5,7 @@ from aiohttp import web
 from jaxserve import __version__, checks
 from jaxserve.engine import intake
 from jaxserve.frontends.bodies import json_response
-from jaxserve.frontends.grpc import MAX_DETOKENIZE_IDS
+from jaxserve.frontends.limits import MAX_DETOKENIZE_IDS
 from jaxserve.frontends.openai import conversation
 from jaxserve.frontends.openai.bodies import Conversation, Detokenize, Json, Tokenize, converted, read
 from jaxserve.frontends.openai.service import Service

@@ -12,7 +12,7 @@ from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.errors import UnsupportedError
 from jaxserve.frontends.triton import tensors
 from jaxserve.frontends.triton.models import Model, Port
-from jaxserve.frontends.triton.schema import FORMS, REQUIRED, meaning_of, missing_feature
+from jaxserve.frontends.triton.schema import FORMS, REQUIRED, SOURCES, meaning_of, missing_feature
 from jaxserve.frontends.triton.tensors import DTYPES, Tensor
 
 type Row = dict[str, Any]  # a batch row's inputs by meaning: a plain value, a list of strings or an array
@@ -26,9 +26,15 @@ _KINDS = {"b": "b", "O": "O", "i": "iu", "u": "iu", "f": "fiu"}
 class Call:
     model: Model
     rows: list[Row]
+    given: list[Port]  # the inputs that were sent
     wanted: list[Port]  # the outputs to send
     named: frozenset[str]  # the meanings of those that were asked for by name
     priority: int
+
+    def spelt(self, field: str) -> str:
+        """The caller's name for a meaning, or for a field of the library's."""
+        meanings, ports = SOURCES.get(field, (field,)), (*self.given, *self.model.inputs.values())
+        return next((port.name for port in ports if port.meaning in meanings), field)
 
     def select(self, outputs: Outputs) -> Outputs:
         """From meanings to the model's own names and types."""
@@ -42,9 +48,11 @@ def read_call(model: Model, inputs: Iterable[Tensor], outputs: Sequence[str], pa
         if name not in model.outputs:
             raise InvalidInputError(f"unexpected inference output {reprlib.repr(name)} for model '{model.name}'")
     wanted = [model.outputs[name] for name in dict.fromkeys(outputs)]
+    given = _arrays(model, inputs)
     return Call(
         model=model,
-        rows=_rows(model, inputs),
+        rows=_rows(model, given),
+        given=[port for port, _ in given.values()],
         wanted=wanted or list(model.outputs.values()),
         named=frozenset(port.meaning for port in wanted),
         priority=_priority(model, parameters),
@@ -66,7 +74,8 @@ def refuse_input(model: Model, name: str, meaning: str) -> NoReturn:
     raise InvalidInputError(f"unexpected inference input {reprlib.repr(name)} for model '{model.name}'")
 
 
-def _rows(model: Model, inputs: Iterable[Tensor]) -> list[Row]:
+def _arrays(model: Model, inputs: Iterable[Tensor]) -> dict[str, tuple[Port, np.ndarray]]:
+    """By meaning."""
     given: dict[str, tuple[Port, np.ndarray]] = {}
     for tensor in inputs:
         port = model.inputs.get(tensor.name)
@@ -78,6 +87,10 @@ def _rows(model: Model, inputs: Iterable[Tensor]) -> list[Row]:
         if meaning in given:
             raise InvalidInputError(f"inputs '{given[meaning][0].name}' and '{port.name}' give the same thing twice")
         given[meaning] = port, _array(model, port, tensor)
+    return given
+
+
+def _rows(model: Model, given: dict[str, tuple[Port, np.ndarray]]) -> list[Row]:
     sizes = sorted({len(array) for _, array in given.values()}) or [1]
     if len(sizes) > 1:
         raise InvalidInputError(f"the inputs must have one batch size, got {' and '.join(map(str, sizes))}")

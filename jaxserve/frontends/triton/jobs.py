@@ -9,6 +9,7 @@ from jaxserve import checks
 from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.limits import MAX_REPEATED
 from jaxserve.frontends.triton import words
 from jaxserve.frontends.triton.calls import Call, Row
 from jaxserve.frontends.triton.models import Model
@@ -37,6 +38,11 @@ def make_jobs(call: Call, info: EngineInfo, tokenizer: Tokenizer | None) -> list
     jobs = [_job(call.model, row, info, tokenizer) for row in call.rows]
     if (sequences := sum(group_size(job.params) for job in jobs)) > MAX_CHOICES:
         raise InvalidInputError(f"a call may run at most {MAX_CHOICES} sequences and beams, got {sequences}")
+    if (repeated := sum(job.echo * len(job.prompt) * (job.params.n - 1) for job in jobs)) > MAX_REPEATED:
+        raise InvalidInputError(
+            f"the sequences and beams would repeat {repeated} tokens of the prompts, and the limit is {MAX_REPEATED}: "
+            "set exclude_input_in_output"
+        )
     if len(jobs) > 1 and sum(_logit_rows(job, info) for job in jobs) > (most := MAX_ELEMENTS // info.vocab_size):
         raise InvalidInputError(f"a call's logits may cover {most} positions: send fewer batch rows")
     return jobs
@@ -107,7 +113,7 @@ def _prompt(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | Non
 
 def _max_tokens(model: Model, row: Row, prompt_length: int) -> int:
     """Attention has no window here, so an output ends where the window would start to slide."""
-    wanted = checks.integer(model.input_name("max_tokens"), row.get("max_tokens", _LLMAPI_MAX_TOKENS), 1)
+    wanted = checks.integer("max_tokens", row.get("max_tokens", _LLMAPI_MAX_TOKENS), 1)
     if (window := model.habits.max_attention_window_size) is None:
         return wanted
     if prompt_length > window:
@@ -126,8 +132,8 @@ def _penalties(row: Row) -> dict[str, Any]:
 
 def _draws(model: Model, row: Row) -> dict[str, Any]:
     temperature = checks.number("temperature", row.get("temperature", 1.0), 0)
-    top_k = checks.integer(model.input_name("top_k"), row.get("top_k", 0), 0)
-    top_p = checks.number(model.input_name("top_p"), row.get("top_p", 0.0), 0, 1)
+    top_k = checks.integer("top_k", row.get("top_k", 0), 0)
+    top_p = checks.number("top_p", row.get("top_p", 0.0), 0, 1)
     mode, llmapi = model.habits.decoding_mode, model.role == "llmapi"
     top_k, top_p = top_k * (mode != "top_p"), top_p * (mode != "top_k")
     settings = {

@@ -11,6 +11,10 @@ from jaxserve.params import MAX_BEAMS
 
 MAX_BATCH_SIZE = 1024
 _STANDARD_BATCH_SIZE = 256
+# perf_analyzer looks up every ensemble's steps.
+_STANDARD_STEPS = [
+    {"model_name": name, "model_version": -1} for name in ("preprocessing", "tensorrt_llm", "postprocessing")
+]
 
 
 class Port(NamedTuple):
@@ -102,6 +106,7 @@ def standard_catalogue() -> Catalogue:
             input=[declared(one) | {"optional": meaning_of(one) not in REQUIRED[role]} for one in inputs.split()],
             output=[declared(one) for one in outputs.split()],
             model_transaction_policy={"decoupled": not role.endswith("processing")},
+            ensemble_scheduling={"step": _STANDARD_STEPS} if role == "ensemble" else None,
         )
         models[name] = Model(config=config, role=role, engine="tensorrt_llm" if role in ("ensemble", "bls") else None)
     return Catalogue(models, "tensorrt_llm")

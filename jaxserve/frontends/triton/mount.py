@@ -26,6 +26,6 @@ def mount(serving: Serving, http: HttpServer, rpc: RpcServer) -> None:
         http.add("POST", f"{model}/infer", routes.infer, error_reply)
         http.add("POST", f"{model}/generate", routes.generate, error_reply)
         http.add("POST", f"{model}/generate_stream", routes.generate_stream, error_reply)
-    lacking = "/v2/{part:(?:repository/models|systemsharedmemory|cudasharedmemory|trace)/.+|logging}"
+    lacking = "/v2/{part:(?:repository/models|systemsharedmemory|cudasharedmemory|(?:models/[^/]+/)?trace)/.+|logging}"
     http.add("GET", lacking, routes.unsupported, error_reply)
     http.add("POST", lacking, routes.unsupported, error_reply)

@@ -3,11 +3,10 @@
 import numpy as np
 
 from jaxserve import checks
+from jaxserve.frontends.limits import MAX_DETOKENIZE_IDS
 from jaxserve.frontends.triton import tensors, words
 from jaxserve.frontends.triton.calls import Call, Outputs
 from jaxserve.text.tokenizer import Tokenizer
-
-_MAX_DECODED_IDS = 1 << 18
 
 
 def preprocess(call: Call, tokenizer: Tokenizer, vocab_size: int) -> Outputs:
@@ -46,7 +45,7 @@ def postprocess(call: Call, tokenizer: Tokenizer, vocab_size: int) -> Outputs:
         checks.integer("the number of beams in the batch", len(sequences) + len(beams), 0, tensors.MAX_STRINGS)
         for ids, length in zip(beams, lengths, strict=True):
             sequences.append(ids[: checks.integer("each of SEQUENCE_LENGTH", int(length), 0, len(ids))])
-    checks.integer("the number of tokens in the batch", sum(map(len, sequences)), 0, _MAX_DECODED_IDS)
+    checks.integer("the number of tokens in the batch", sum(map(len, sequences)), 0, MAX_DETOKENIZE_IDS)
     texts = []
     for sequence in sequences:
         checks.token_ids("each of TOKENS_BATCH", ids := sequence.tolist(), vocab_size)

@@ -75,21 +75,28 @@ class _Conversation:
         self._errors_end_it = ("triton_grpc_error", "true") in map(tuple, context.invocation_metadata() or ())
 
     async def serve(self, requests: AsyncIterator[Any]) -> None:
-        room = asyncio.Semaphore(_MAX_OPEN_CALLS)
+        """The caller's last message, one that cannot be read, or a drain ends the stream, after its open calls."""
+        serving = self._service.serving
+        reading, stopping = asyncio.create_task(self._read(requests)), asyncio.create_task(serving.stopping.wait())
+        reading.add_done_callback(lambda task: task.cancelled() or task.exception())  # or asyncio may log it
         try:
-            try:
-                async for request in requests:
-                    await room.acquire()
-                    self._calls.add(task := asyncio.create_task(self._answer(request)))
-                    task.add_done_callback(self._calls.discard)
-                    task.add_done_callback(lambda _: room.release())
-            except InvalidInputError:  # a message that cannot be read ends the stream, after the calls before it
-                await asyncio.gather(*self._calls)
-                raise
-            await asyncio.gather(*self._calls)
+            await asyncio.wait([reading, stopping], return_when=asyncio.FIRST_COMPLETED)
+            while self._calls:
+                await asyncio.wait(self._calls)
+            if not reading.done():
+                serving.check_ready()
+            reading.result()
         finally:
-            for task in self._calls:
+            for task in (reading, stopping, *self._calls):
                 task.cancel()
+
+    async def _read(self, requests: AsyncIterator[Any]) -> None:
+        room = asyncio.Semaphore(_MAX_OPEN_CALLS)
+        async for request in requests:
+            await room.acquire()
+            self._calls.add(task := asyncio.create_task(self._answer(request)))
+            task.add_done_callback(self._calls.discard)
+            task.add_done_callback(lambda _: room.release())
 
     async def _answer(self, request: Any) -> None:
         async def send(responses: list[Outputs], last: bool) -> None:
@@ -112,7 +119,11 @@ class _Conversation:
     async def _fail(self, call_id: str, error: Exception) -> None:
         async with self._writing:
             if self._errors_end_it:
-                await abort(self._context, error)
+                try:
+                    await abort(self._context, error)
+                finally:  # gRPC does not cancel a handler that has aborted
+                    for task in self._calls:
+                        task.cancel()
             reply = _StreamResponse(error_message=str(error), infer_response={"id": call_id[:MAX_NAME_LENGTH]})
             await self._write(reply, True)
 

@@ -81,6 +81,23 @@ def meaning_of(name: str) -> str:
     return _SYNONYMS.get(name) or name.removeprefix("out_").removeprefix("runtime_").removeprefix("sampling_param_")
 
 
+# The meanings that each field of the library's requests is made from, where it has another name.
+SOURCES = {
+    **dict.fromkeys(("prompt", "prompt_token_ids"), ("text_input", "input_ids")),
+    **dict.fromkeys(("json_schema", "regex", "grammar"), ("guided_decoding_guide",)),
+    **dict.fromkeys(("logit_bias", "allowed_token_ids"), ("embedding_bias", "embedding_bias_words")),
+    **dict.fromkeys(("bad_words", "bad_words_ids"), ("bad_words", "bad_words_list")),
+    "json_object": ("guided_decoding_guide_type",),
+    "n": ("num_return_sequences",),
+    "best_of": ("best_of", "beam_width"),
+    "use_beam_search": ("beam_width",),
+    "stop_token_ids": ("end_id",),
+    "logprobs": ("return_log_probs", "return_cumulative_logprob"),
+    "prompt_logits": ("return_context_logits",),
+    "output_logits": ("return_generation_logits",),
+    "draft_token_ids": ("draft_input_ids",),
+}
+
 # The inputs of the features that jaxserve lacks, by how their meanings start.
 _MISSING = {
     "LoRA adapters": ("lora_",),

@@ -10,8 +10,8 @@ from functools import partial
 from jaxserve import checks
 from jaxserve.engine import intake
 from jaxserve.engine.client import Stream, off_loop_if_long
-from jaxserve.errors import EngineStoppedError, InvalidInputError
-from jaxserve.frontends.errors import NotFoundError, UnsupportedError
+from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.errors import NotFoundError, UnsupportedError, in_callers_terms
 from jaxserve.frontends.serving import Serving, together
 from jaxserve.frontends.triton import processing
 from jaxserve.frontends.triton.calls import Call, Outputs
@@ -76,8 +76,6 @@ class Service:
         model = order.model
         with contextlib.ExitStack() as stack:
             tallies = [stack.enter_context(self.counts[model.name].call())]
-            if not self.serving.ready:  # a stream that is open may bring more calls
-                raise EngineStoppedError("the server is shutting down")
             running = stack.enter_context(self._listed(order.id))
             client, call = self.serving.client, await off_loop_if_long(order.read, range(order.size))
             weight = range(order.size * len(call.rows))  # a row of a few bytes may ask for a whole vocabulary's biases
@@ -85,6 +83,8 @@ class Service:
             if call.rows[0].get("stop"):
                 await self._stop_everywhere(order.id)
                 return await order.send([{}], True)
+            self.serving.check_ready()  # a stream that is open may bring more calls
+            stack.enter_context(in_callers_terms(call.spelt))
             if model.role in ("preprocessing", "postprocessing"):
                 work = processing.preprocess if model.role == "preprocessing" else processing.postprocess
                 tokenizer = intake.require(client.tokenizer, f"model '{model.name}'")
@@ -174,5 +174,4 @@ def _check_streaming(order: Order, jobs: list[Job]) -> None:
         if order.model.habits.decoupled is False:
             raise InvalidInputError("Streaming is only supported if model is deployed using decoupled mode.")
         if not order.many:
-            name = order.model.input_name("stream")
-            raise InvalidInputError(f"{name} is true, but this call has one response: use a streaming route or RPC")
+            raise InvalidInputError("stream is true, but this call has one response: use a streaming route or RPC")

@@ -13,6 +13,10 @@ from jaxserve.frontends.triton.messages import message
 from jaxserve.server import config_files
 
 _PLACEHOLDER = re.compile(r"\$\{\w*\}")
+# The fields that may be left unfilled. max_batch_size and decoupled may not: they decide how clients must call.
+_UNFILLED = re.compile(
+    r"\b(count|data_type|max_queue_size|max_queue_delay_microseconds|preferred_batch_size) *: *(\[ *)?\$\{\w*\}"
+)
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 # These say what a model is. Every other field is a setting.
 _STRUCTURE = ("name", "platform", "backend", "input", "output", "parameters", "ensemble_scheduling")
@@ -99,7 +103,7 @@ class Settings:
 
 
 def _parse(path: Path) -> Any:
-    text = config_files.read_text(path, str(path))
+    text = _UNFILLED.sub(_unset, config_files.read_text(path, str(path)))
     try:
         return text_format.Parse(text, message("ModelConfig")())
     except text_format.ParseError as error:
@@ -107,6 +111,11 @@ def _parse(path: Path) -> Any:
         if unfilled := _PLACEHOLDER.search(re.sub(r'"[^"]*"|#.*', "", line)):
             raise InvalidInputError(f"{path}:{number} still has {unfilled[0]}: put a value in its place") from None
         raise InvalidInputError(f"{path} cannot be parsed: {str(error)[:300]}") from None
+
+
+def _unset(field: re.Match[str]) -> str:
+    """Of the tensors whose type is left open, only logits are served."""
+    return f"{field[1]}: {field[2] or ('TYPE_FP32' if field[1] == 'data_type' else 0)}"
 
 
 def _fields(config: Any) -> Iterator[tuple[str, str]]:

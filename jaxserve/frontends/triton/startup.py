@@ -13,6 +13,8 @@ from jaxserve.speculation import MAX_DRAFTS
 
 _DRAFTS = 4  # a step's, where the repository leaves the number to each request
 _FREE_FRACTION = 0.9  # TensorRT-LLM's default
+_USUAL_ROWS = 256  # the engine's default on a GPU
+_POLICIES = (*POLICIES, "guaranteed_completion", "static_batch")  # the third is an older name of guaranteed_no_evict
 _METHODS = {"ngram": "ngram", "lookahead": "lookahead", "drafttarget": "draft_model", "medusa": "medusa"} | (
     dict.fromkeys(("eagle", "eagle3"), "eagle3")
 )
@@ -82,11 +84,15 @@ def _engine_options(main: Settings, beams: int, notes: list[str]) -> dict[str, A
     if main.integer("max_queue_delay_microseconds"):
         notes.append("No request waits for max_queue_delay_microseconds: it joins the next step")
     main.text("guided_decoding_backend")  # guides are always on
-    rows, tokens = main.integer("max_batch_size"), main.integer("max_tokens_in_paged_kv_cache")
+    if (policy := main.choice("batch_scheduler_policy", _POLICIES)) == "static_batch":
+        notes.append("The policy is static_batch, but a request never waits for a batch to end: it joins the next step")
+    tokens = main.integer("max_tokens_in_paged_kv_cache")
+    rows = min((main.integer("max_batch_size") or 0) * beams, MAX_BATCH_SIZE)  # each beam takes a row
     return {
-        "max_num_seqs": rows and min(rows * beams, MAX_BATCH_SIZE),  # each beam takes a row
+        # That of config.pbtxt bounds a call. How many ran at once was built into the engine, and was often more.
+        "max_num_seqs": rows if rows > (0 if main.has_yaml else _USUAL_ROWS) else None,
         "max_queued_requests": main.integer("max_queue_size"),
-        "batch_scheduler_policy": main.choice("batch_scheduler_policy", POLICIES) or "guaranteed_no_evict",
+        "batch_scheduler_policy": policy if policy in POLICIES else "guaranteed_no_evict",
         "enable_prefix_caching": main.switch("enable_kv_cache_reuse", main.has_yaml),
         "kv_cache_tokens": tokens,
         "kv_cache_free_gpu_mem_fraction": main.fraction("kv_cache_free_gpu_mem_fraction")

@@ -189,6 +189,12 @@ def test_beams_are_those_of_transformers(tiny_server, penalty):
     assert beams(last) == case["outputs"][:2]
 
 
+@pytest.mark.parametrize("name", ["num_return_sequences", "beam_width"])
+def test_more_sequences_than_rows_are_refused_by_the_tensors_name(tiny_server, name):
+    with pytest.raises(InferenceServerException, match=f"] {name} is 5, but max_num_seqs is 4"):
+        engine(tiny_server, **{name: 5})
+
+
 def test_the_ensemble_has_a_text_for_each_beam(tiny_server):
     outputs = infer(tiny_server, "ensemble", text_input=CASE["prompt"], max_tokens=14, beam_width=3)
     assert texts(outputs) == [decoded(tiny_server, PROMPT + ids) for ids in DECODING["beams"][1]["outputs"]]

@@ -60,7 +60,6 @@ def test_the_engine_takes_the_repositorys_settings(tmp_path):
     startup = planned(write_repository(tmp_path, "/weights", **parameters))
     assert (startup.model, startup.device) == ("/weights", 2)
     assert startup.options == {
-        "max_num_seqs": 16,
         "max_queued_requests": 50,
         "batch_scheduler_policy": "max_utilization",
         "enable_prefix_caching": True,
@@ -80,6 +79,30 @@ def test_the_engine_takes_the_repositorys_settings(tmp_path):
 def test_what_is_unset_has_tritons_default(tmp_path):
     options = planned(write_repository(tmp_path, "/weights", enable_kv_cache_reuse="${enable_kv_cache_reuse}")).options
     assert (options["batch_scheduler_policy"], options["enable_prefix_caching"]) == ("guaranteed_no_evict", False)
+
+
+def test_a_calls_batch_size_does_not_lower_how_many_run_at_once(tmp_path):
+    for batch, beams, rows in ((1, 1, None), (256, 1, None), (128, 4, 512), (2048, 1, 1024)):
+        write_model(tmp_path, "llama", made.ENGINE, batch=batch, max_beam_width=beams)
+        assert planned(tmp_path, "m").options.get("max_num_seqs") == rows
+
+
+@pytest.mark.parametrize("policy", ["guaranteed_completion", "STATIC_BATCH"])
+def test_the_other_scheduler_policies_never_evict(tmp_path, policy):
+    startup = planned(write_repository(tmp_path, "/weights", batch_scheduler_policy=policy))
+    assert startup.options["batch_scheduler_policy"] == "guaranteed_no_evict"
+    assert ("static_batch" in "".join(startup.notes)) == (policy == "STATIC_BATCH")
+
+
+def test_fields_that_do_not_shape_a_call_may_be_left_unfilled(tmp_path):
+    write_repository(tmp_path, "/weights")
+    text = (path := tmp_path / "llama/config.pbtxt").read_text()
+    for filled in ("count: 1", "size: [ 8", "microseconds: 100", "max_queue_size: 50", "data_type: TYPE_FP16"):
+        assert filled in text
+        text = text.replace(filled, filled.rpartition(" ")[0] + " ${unfilled}")
+    path.write_text(text)
+    assert "max_queued_requests" not in planned(tmp_path).options
+    assert read_repository(str(tmp_path)).main.outputs["cum_log_probs"].datatype == "FP32"
 
 
 def test_the_llmapi_layout(tmp_path):
@@ -125,6 +148,7 @@ def test_files_with_a_bom_and_other_line_ends_read_the_same(tmp_path, newline):
     ("old", "new", "cause"),
     [
         ("max_batch_size: 8", "max_batch_size: ${size}", r"config.pbtxt:3 still has \$\{size\}"),
+        ("decoupled: True", "decoupled: ${mode}", r"still has \$\{mode\}"),
         ("max_batch_size: 8", "max_batchsize: 8", 'cannot be parsed: 3:1 .* no field named "max_batchsize"'),
         ("max_batch_size: 8", "max_batch_size: -8", "max_batch_size must be"),
         ('name: "llama"', 'name: "alpaca"', "has the name 'alpaca', not its folder's"),
@@ -259,6 +283,9 @@ def test_a_decoupled_model_refuses_infer_and_answers_generate(server):
         infer(server, "chain", prompt="a", count=1)
     assert server.http("/v2/models/llama/infer", {"inputs": []}).status == 501
     assert json.load(server.http("/v2/models/chain/generate", {"prompt": "a", "count": 2}))["answer"] == "aa"
+    assert (
+        json.load(server.http("/v2/models/chain/generate", {"prompt": "a", "count": 0}))["error"][:10] == "count must"
+    )
 
 
 def test_the_llmapi_model(server):

@@ -50,8 +50,9 @@ def test_both_transports_describe_the_same_models(echo_server):
             assert not client.is_model_ready("ensemble", "2") and not client.is_model_ready("other")
             with pytest.raises(InferenceServerException, match="unknown model: 'other'"):
                 client.get_model_metadata("other")
-            with pytest.raises(InferenceServerException, match=r"501|UNIMPLEMENTED"):
-                client.load_model("ensemble")
+            for lacking in (client.load_model, client.get_trace_settings):
+                with pytest.raises(InferenceServerException, match=r"501|UNIMPLEMENTED"):
+                    lacking("ensemble")
         assert "binary_tensor_data" in web.get_server_metadata()["extensions"]
         assert rpc.get_server_metadata(as_json=True) == web.get_server_metadata()
         index = [{"name": name, "version": "1", "state": "READY"} for name in MODELS]
@@ -64,6 +65,8 @@ def test_both_transports_describe_the_same_models(echo_server):
             config = rpc.get_model_config(name).config
             assert [one["dims"] for one in web.get_model_config(name)["output"]] == [one.dims for one in config.output]
         assert {"name": "stop_words", "datatype": "BYTES", "shape": [-1, -1]} in listed["inputs"]
+        steps = web.get_model_config("ensemble")["ensemble_scheduling"]["step"]  # as perf_analyzer reads them
+        assert [step["model_version"] for step in steps if web.is_model_ready(step["model_name"])] == [-1] * 3
         first = web.get_model_config("ensemble")["input"][0]
         assert (first["name"], first["data_type"], first["optional"]) == ("text_input", "TYPE_STRING", False)
 
@@ -241,6 +244,17 @@ def test_a_cancelled_rpc_frees_its_pages_and_is_counted(echo_server, unary):
         ("tensorrt_llm", {"draft_input_ids": [5], "draft_logits": [[0.0] * 9]}, "must have 512 entries"),
         ("tensorrt_llm", {"lookahead_ngram_size": 3}, "decoding_mode is lookahead"),
         ("tensorrt_llm", {"stop": True}, "needs the id"),
+        # The caller's own names, whichever layer refuses.
+        ("tensorrt_llm", {"request_output_len": 0}, "] request_output_len must be"),
+        ("tensorrt_llm", {"min_length": -1}, "] min_length must be"),
+        ("tensorrt_llm", {"streaming": True}, "] streaming is true"),
+        ("tensorrt_llm", {"beam_width": 2, "len_penalty": 99.0}, "] len_penalty must be"),
+        ("tensorrt_llm", {"runtime_top_p": 1.0, "runtime_top_p_decay": 2.0}, "] runtime_top_p_decay must be"),
+        ("tensorrt_llm", {"draft_input_ids": [512]}, "each token id of draft_input_ids"),
+        ("ensemble", {"text_input": "a" * 100_000}, "] text_input has 100001 tokens"),
+        ("tensorrt_llm", {"guided_decoding_guide_type": "top_p_min"}, "got 'top_p_min'"),
+        ("tensorrt_llm", {"input_ids": [5] * 9000, "input_lengths": 9000, "num_return_sequences": 500}, "repeat"),
+        ("preprocessing", {"QUERY": "a", "STOP_WORDS_DICT": ["a" * 2000]}, "each of STOP_WORDS_DICT"),
         ("postprocessing", {"TOKENS_BATCH": [[5]], "SEQUENCE_LENGTH": [2]}, "each of SEQUENCE_LENGTH"),
         ("postprocessing", {"TOKENS_BATCH": [[5]], "SEQUENCE_LENGTH": [1, 1]}, "number of beams"),
         ("preprocessing", {"REQUEST_OUTPUT_LEN": 1}, "needs the input 'QUERY'"),
