@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "jaxserve"]
 PATIENCE = 240  # seconds; only a test that is failing waits this long
 FREE_PORTS = ["--port=0", "--grpc-port=0", "--metrics-port=0"]
+QUICK_COMPILES = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # compiling is most of a real engine's time here
 SMALL_ENGINE = ["--dtype=float32", "--kv-cache-tokens=2048", "--max-num-seqs=4", "--max-num-batched-tokens=16"]
 
 
@@ -73,7 +74,7 @@ class Server:
         self.log_path = Path(self.resources.enter_context(tempfile.TemporaryDirectory()), "log")
         with self.log_path.open("w") as log:
             command = [*COMMAND, "serve", str(model), *FREE_PORTS, "--api-server-count=1", *flags]
-            env = environment(fake=fake) | (variables or {})
+            env = environment(fake=fake) | QUICK_COMPILES | (variables or {})
             self.process = subprocess.Popen(command, stderr=log, env=env, process_group=0)
 
     def __enter__(self):

@@ -1,5 +1,7 @@
 """The fixtures that the protocols' tests share, so that a pytest process starts each server once."""
 
+import os
+
 import pytest
 
 from tests.checkpoints import write_tiny_llama, write_tokenizer
@@ -8,7 +10,9 @@ from tests.server.harness import SMALL_ENGINE, Server
 
 @pytest.fixture(scope="session")
 def _tiny_server(tmp_path_factory):
-    flags = *SMALL_ENGINE, "--served-model-name=tiny", "--api-server-count=2"
+    own = tmp_path_factory.getbasetemp()
+    programs = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "programs"  # one worker compiles for all
+    flags = *SMALL_ENGINE, "--served-model-name=tiny", "--api-server-count=2", f"--compile-cache-dir={programs}"
     with Server(write_tiny_llama(tmp_path_factory.mktemp("tiny")), *flags, fake=False) as server:
         yield server.ready()
 

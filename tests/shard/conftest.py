@@ -4,6 +4,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.checkpoints import SPECIAL_TOKENS, write_tiny_llama
+from tests.server.harness import QUICK_COMPILES
 from tests.shard.router import Shard
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "max_position_embeddings": 2048}
@@ -24,6 +25,5 @@ def model(tmp_path_factory):
 def shard(model):
     """On the CPU, with four rows and a card's memory figures."""
     variables = {"FAKE_CARD_BYTES": str(CARD_BYTES), "JAX_PLATFORMS": "cpu", "JAX_LOG_COMPILES": "1"}
-    variables["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is most of these tests' time
-    with Shard(model, "--max-num-seqs=4", **variables) as shard:
+    with Shard(model, "--max-num-seqs=4", **QUICK_COMPILES, **variables) as shard:
         yield shard
