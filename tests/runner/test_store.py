@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.runner.programs import compiles_so_far
@@ -14,6 +15,17 @@ from tests.checkpoints import write_tiny_llama
 from tests.references import load_reference
 
 CASE = load_reference("tiny")["cases"][0]
+
+
+@pytest.fixture(autouse=True)
+def without_jaxs_own_cache(monkeypatch):
+    folder = jax.config.jax_compilation_cache_dir
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_compilation_cache_dir", folder)
+    compilation_cache.reset_cache()
 
 
 def run(model, folder, **options):

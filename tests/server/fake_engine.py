@@ -48,6 +48,9 @@ class Engine:
             while not (self.folder / "release").exists():
                 time.sleep(0.02)
 
+    def warm_up(self):
+        pass
+
     @property
     def busy(self):
         return bool(self.live)

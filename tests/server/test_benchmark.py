@@ -32,6 +32,6 @@ def test_it_reports_the_rows_that_it_can_and_fails_for_the_rest():
     flags.append("--skip-tokenizer-init")
     command = [sys.executable, ROOT / "benchmarks/served_decode.py", *flags]
     done = subprocess.run(command, env=environment(fake=True), capture_output=True, text=True, timeout=PATIENCE)
-    assert re.search(r"kernel path: none\n.*\n +1 +\d+\.\d\d .*\ncompiles since ready: 0\n", done.stdout, re.DOTALL)
+    assert re.search(r"kernel path: none\n.*\n +1 +\d+\.\d{3} .*\ncompiles since ready: 0\n", done.stdout, re.DOTALL)
     assert done.returncode == 1
     assert re.search(r"error: 9 streams of \d+ tokens need a larger --max-num-seqs\n$", done.stderr)

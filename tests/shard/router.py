@@ -29,6 +29,7 @@ class Shard:
         self.socket, self._log = Path(self._folder.name, "shard-0"), Path(self._folder.name, "log")
         self.tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         flags = f"--shard-uds-path={self._folder.name}/shard", f"--compile-cache-dir={self._folder.name}/jit", *flags
+        variables["JAX_COMPILATION_CACHE_DIR"] = ""  # a CPU cannot use both
         with self._log.open("w") as log:
             command = [sys.executable, "-m", "tests.shard.launch", "serve", str(model), *flags]
             self.process = subprocess.Popen(command, stderr=log, env=environment(fake=False) | variables)
