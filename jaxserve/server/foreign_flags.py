@@ -73,23 +73,24 @@ VARIABLES = {"VLLM_API_KEY": "api-key", "APHRODITE_API_KEY": "api-key", **SHARD_
 # Each piece of advice, with the patterns of its flags. The first match counts.
 _ADVICE = {
     "a server uses one card; run one for each card, behind a load balancer": (
-        "*-parallel* -tp -pp -dp* -dcp -pcp num-shard sharded master-* nnodes node-rank distributed-* ray-* "
+        "*-parallel* *-use-ray -tp -pp -dp* -dcp -pcp num-shard sharded master-* nnodes node-rank distributed-* ray-* "
         "*all-reduce worker-* headless *eplb* all2all-* expert-* enable-dbo dbo-* *nccl* cp-* dcp-* "
         "dp-* pp-* *-ep *-ep-* *-sp *scale-out *distributed-* headless-* ubatch-* *sharded-sampling *fault-tolerance*"
     ),
     "merge the adapter into the model's weights, and serve that": "*lora* *prompt-adapter*",
     "give --speculative-config, with a method and num_speculative_tokens": (
-        "speculative-* num-speculative-* ngram-* spec-* num-lookahead-slots"
+        "speculative-* num-speculative-* ngram-* spec-* num-lookahead-slots *-spec-decoding typical-acceptance-*"
     ),
     "steps are always compiled, for sizes up to --max-num-batched-tokens; --compile-cache-dir shortens the start": (
-        "enforce-eager *cuda-graph* *cudagraph* compilation-config* -O* -cc* optimization-level max-seq-len-to-capture"
+        "enforce-eager *cuda-graph* *cudagraph* compilation-config* -O* -cc* optimization-level *-len-to-capture"
     ),
     "set rope_scaling and the rest in the config.json of a copy of the model": (
         "rope-* hf-overrides* hf-config-path config-format model-impl disable-sliding-window"
     ),
     "prompts are always computed in chunks beside running requests; --max-num-batched-tokens sets their size": (
         "*chunked-* waiting-served-ratio max-waiting-tokens *partial-prefills long-prefill-* *scheduler-* "
-        "*async-scheduling* stream-interval preemption-mode prefill-* *-scheduled-tokens cache-aware-*"
+        "*async-scheduling* stream-interval preemption-mode prefill-* *-scheduled-tokens cache-aware-* "
+        "multi-step-* *async-output-proc *-block-manager single-user-mode"
     ),
     "requests run by their priority, then by arrival; see --batch-scheduler-policy": "scheduling-policy",
     "the cache stays on the card; size it with --kv-cache-tokens, --gpu-memory-utilization and --kv-cache-dtype": (
@@ -103,7 +104,7 @@ _ADVICE = {
     ),
     "give each request a seed": "seed use-fp64-gumbel",
     "give a request logit_bias or bad_words": "masked-token-ids",
-    "--quantization chooses the weights' type": "*quantization*",
+    "--quantization chooses the weights' type": "*quantization* *-fp-bits",
     "--max-num-seqs, --max-queued-requests, --max-concurrent-requests and --max-request-bytes bound the load": (
         "max-num-queued-* max-num-active-* max-tokenize-*"
     ),
@@ -125,7 +126,7 @@ _ADVICE = {
     "only text generation with Llama models is served": (
         "runner task convert *pooler* *-mm-* mm-* *-media-* media-* video-* *prompt-embeds io-processor-* ec-* "
         "language-model-only launch-kobold-api encoder-* diffusion-* engram-* *replayssm* *experts *late-interaction "
-        "model-class-* anthropic-* cohere-*"
+        "model-class-* image-* anthropic-* cohere-*"
     ),
     "there are no traces; scrape /metrics": (
         "otlp-* *-traces *trace-* *tracing *-metrics* metrics-* profiler-* *load-tracking *histogram-* jit-monitor-*"
@@ -145,10 +146,10 @@ _ADVICE = {
     "start the server under numactl": "numa-*",
     "`jaxserve --version` gives the version, and the log names the card and the kernels": "env -e version -V",
     "every model of --model-repository is loaded at the start, and stays": (
-        "model-control-mode load-model strict-* repository-* backend-* *auto-complete-config exit-on-error"
+        "model-control-mode load-model strict-* repository-* backend-* *auto-complete-config exit-on-error model-load-*"
     ),
     "jaxserve has nothing like it; remove it": (
-        "*-config fingerprint-* *-docs *-endpoint *-arena fail-on-* return-sampling-mask"
+        "*-config fingerprint-* *-docs *-endpoint *-arena fail-on-* return-sampling-mask admin-key"
     ),
 }
 

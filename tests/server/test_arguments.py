@@ -114,6 +114,8 @@ def test_a_bad_file_is_named(serve, tmp_path, text, named):
         ("--enforce-eager", "--enforce-eager is not supported: .*--compile-cache-dir"),
         ("--no-enable-chunked-prefill", "--max-num-batched-tokens"),
         ("--lora-modules a=b c=d", "merge the adapter"),
+        ("--use-v2-block-manager", "--max-num-batched-tokens"),
+        ("--quant-llm-fp-bits 6", "--quantization"),
         ("--seed 0", "each request a seed"),
         ("--swap-space 4", "--kv-cache-tokens"),
         ("--waiting-served-ratio 1.2", "--max-num-batched-tokens"),
