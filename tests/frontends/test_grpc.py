@@ -12,35 +12,21 @@ import jaxserve
 from jaxserve.text.tokenizer import load_tokenizer
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
-from tests.checkpoints import write_tokenizer
 from tests.server.fake_engine import EOS, FAIL, HOLD, VOCAB_SIZE
-from tests.server.harness import PATIENCE, ROOT, Server, ask, environment, eventually, fails, tokens
+from tests.server.harness import PATIENCE, ROOT, ask, environment, eventually, fails, tokens
 
-MAX_MODEL_LEN = 100_000
+MAX_MODEL_LEN = 100_000  # of echo_server
 HELLO = [pb.ChatMessage(role="user", content="hello")]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_tokenizer(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def tokenizer(folder):
-    return load_tokenizer(folder)
-
-
-@pytest.fixture(scope="module")
-def running(folder):
-    with Server(folder, f"--max-model-len={MAX_MODEL_LEN}", "--gpu-memory-utilization=0.5") as server:
-        yield server.ready()
-
-
 @pytest.fixture
-def server(running):
-    yield running
-    running.wait_until_idle()
-    assert "Traceback" not in running.log
+def server(echo_server):
+    return echo_server
+
+
+@pytest.fixture(scope="module")
+def tokenizer(_echo_server):
+    return load_tokenizer(_echo_server.folder)
 
 
 def test_text_ids_and_messages_are_all_prompts(server, tokenizer):
@@ -108,11 +94,11 @@ def test_tokenize_and_detokenize(server, tokenizer):
     assert detokenize(token_ids=tokenize(messages=HELLO, add_generation_prompt=False)) == "user: hello\n"
 
 
-def test_info_gives_the_model_the_limits_and_the_load(server, folder):
+def test_info_gives_the_model_the_limits_and_the_load(server):
     stream = server.held_stream()
     info = server.stub.Info(pb.InfoRequest())
     stream.cancel()
-    assert (info.version, info.model, info.eos_token_ids) == (jaxserve.__version__, str(folder), [EOS])
+    assert (info.version, info.model, info.eos_token_ids) == (jaxserve.__version__, str(server.folder), [EOS])
     assert (info.max_model_len, info.max_queued_requests, info.max_request_bytes) == (MAX_MODEL_LEN, 4096, 4 << 20)
     assert (info.stats.running_requests, info.stats.total_pages - info.stats.free_pages) == (1, 1)
     assert info.device == "fake, with 0.5 of the card"  # the engine's process saw --gpu-memory-utilization

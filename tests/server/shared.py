@@ -19,7 +19,7 @@ def _tiny_server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _echo_server(tmp_path_factory):
-    flags = "--served-model-name=tiny", "--max-model-len=100000"
+    flags = "--served-model-name=tiny", "--max-model-len=100000", "--gpu-memory-utilization=0.5"
     with Server(write_tokenizer(tmp_path_factory.mktemp("echo")), *flags) as server:
         yield server.ready()
 
