@@ -13,7 +13,8 @@ def _tiny_server(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     programs = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "programs"  # one worker compiles for all
     flags = *SMALL_ENGINE, "--served-model-name=tiny", "--api-server-count=2", f"--compile-cache-dir={programs}"
-    with Server(write_tiny_llama(tmp_path_factory.mktemp("tiny")), *flags, fake=False) as server:
+    variables = {"JAX_COMPILATION_CACHE_DIR": ""}  # a CPU cannot use both
+    with Server(write_tiny_llama(tmp_path_factory.mktemp("tiny")), *flags, fake=False, variables=variables) as server:
         yield server.ready()
 
 
