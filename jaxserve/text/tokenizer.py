@@ -16,6 +16,8 @@ from jaxserve.text.decoder import BROKEN, Decoder, Vocabulary
 # Cutting a text changes only the tokens near the cut, so a start with this many too many settles the matter.
 _CUT_TOKENS = 256
 _CHARACTERS_A_TOKEN = 6  # more than most text has, so most prompts that fit are tokenised once
+# As in transformers. These declare a class that is not theirs, such as GPT-2's, which would split text elsewhere.
+_NEVER_REBUILT = ("mistral", "phi3")
 
 
 class Tokenizer:
@@ -109,7 +111,7 @@ class Tokenizer:
 
 def load_tokenizer(name: PathLike, *, revision: str | None = None, download_dir: PathLike | None = None) -> Tokenizer:
     """The tokenizer of a hub name or folder."""
-    checkpoint = open_checkpoint(name, TOKENIZER_FILES, revision=revision, download_dir=download_dir)
+    checkpoint = open_checkpoint(name, (*TOKENIZER_FILES, "config.json"), revision=revision, download_dir=download_dir)
     if not (checkpoint.folder / "tokenizer.json").is_file():
         raise checkpoint.missing(
             "tokenizer.json",
@@ -118,11 +120,12 @@ def load_tokenizer(name: PathLike, *, revision: str | None = None, download_dir:
         )
     # Read here first, since transformers' errors do not name the file.
     settings, definition, *_ = [checkpoint.read_json(file) or {} for file in TOKENIZER_FILES if file.endswith(".json")]
+    model_type = (checkpoint.read_json("config.json") or {}).get("model_type")
 
     import transformers  # takes seconds, which a process that loads no tokenizer is spared
 
     try:
-        if _is_rebuilt(settings, definition):
+        if model_type not in _NEVER_REBUILT and _is_rebuilt(settings, definition):
             # An empty configuration leaves the choice of class to the tokenizer's own files.
             blank = transformers.PreTrainedConfig()
             load = functools.partial(transformers.AutoTokenizer.from_pretrained, config=blank, trust_remote_code=False)
