@@ -1,4 +1,4 @@
-"""Writes tiny Llama checkpoints, with no PyTorch. The same arguments always give the same weights."""
+"""Writes tiny checkpoints, with no PyTorch. The same arguments always give the same weights."""
 
 import json
 from pathlib import Path
@@ -53,12 +53,19 @@ def write_tiny_llama(folder, *, seed=0, **config_overrides):
     return folder
 
 
+def of_family(model_type, **overrides):
+    """Overrides for `write_tiny_llama` that give a still smaller model of a family."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    names = {"architectures": [f"{model_type.capitalize()}ForCausalLM"], "model_type": model_type}
+    return sizes | names | {"pad_token_id": EOS} | overrides
+
+
 def tiny_tensors(config, seed=0):
     """Attention is sharp and outweighs the embedding, so each greedy token depends on the whole context."""
     random = np.random.RandomState(seed)  # unlike default_rng's, its stream is the same in every NumPy
     vocab, hidden, inner = config["vocab_size"], config["hidden_size"], config["intermediate_size"]
-    heads = config["num_attention_heads"]
-    dim = config.get("head_dim", hidden // heads)
+    heads, family = config["num_attention_heads"], config.get("model_type")
+    dim = config.get("head_dim", 128 if family == "qwen3" else hidden // heads)
     q, kv = heads * dim, config.get("num_key_value_heads", heads) * dim
 
     def matrix(outputs, inputs, gain):
@@ -86,8 +93,15 @@ def tiny_tensors(config, seed=0):
             ("mlp.down_proj", hidden, inner, 1),
         ):
             tensors[f"{at}.{name}.weight"] = matrix(outputs, inputs, gain)
-            if config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"):
+            always = family == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj"))
+            if always or config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"):
                 tensors[f"{at}.{name}.bias"] = random.standard_normal(outputs) * 0.1
+        if family == "qwen3":
+            tensors |= {f"{at}.self_attn.{part}_norm.weight": random.uniform(0.5, 2.5, dim) for part in "qk"}
+        if family == "phi3":
+            for module, whole, parts in (("self_attn", "qkv", "qkv"), ("mlp", "gate_up", ("gate", "up"))):
+                stacked = [tensors.pop(f"{at}.{module}.{part}_proj.weight") for part in parts]
+                tensors[f"{at}.{module}.{whole}_proj.weight"] = np.concatenate(stacked)
     dtype = config.get("dtype", config.get("torch_dtype", "float32"))
     return {name: x.astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype) for name, x in tensors.items()}
 
@@ -114,6 +128,28 @@ def write_tokenizer(folder, *, sentencepiece=False, chat_template=CHAT_TEMPLATE)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     write_json(folder / "tokenizer_config.json", config | {"chat_template": chat_template})
+    return folder
+
+
+def declare_tokenizer(folder, model_type, declared, sentencepiece):
+    """A tokenizer beside a family's config.json, with the class that its published checkpoints declare."""
+    folder = write_tokenizer(folder, sentencepiece=sentencepiece)
+    write_json(folder / "config.json", CONFIG | of_family(model_type))
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes()) | {"tokenizer_class": declared}
+    write_json(folder / "tokenizer_config.json", settings)
+    if not sentencepiece:  # as in the published ones, the file splits words in a way of its own
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        steps = [
+            pre_tokenizers.Split(" ", "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        tokenizer.save(str(folder / "tokenizer.json"))
+    if model_type.startswith("qwen"):  # they have no BOS
+        write_json(folder / "tokenizer_config.json", settings | {"bos_token": None})
+        write_json(
+            folder / "tokenizer.json", json.loads((folder / "tokenizer.json").read_bytes()) | {"post_processor": None}
+        )
     return folder
 
 

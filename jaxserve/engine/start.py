@@ -65,7 +65,12 @@ class _Outline:
         self._options = options
         source: dict[str, Any] = {"revision": options.revision, "download_dir": options.download_dir}
         config = models.load_config(options.model, **source)
-        self._wanted_length = memory.wanted_length(options, config.max_position_embeddings)
+        self._wanted_length = config.length(options.max_model_len)
+        if options.max_model_len is None and self._wanted_length < config.longest:
+            logger.info(
+                "max_model_len is %d. It may be up to %d, but then %s RoPE gives short texts other results too",
+                *(self._wanted_length, config.longest, config.rope.kind),
+            )
         ends = {*config.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
         self._ends = tuple(sorted(token for token in ends if token is not None and 0 <= token < config.vocab_size))
         gpu = jax.default_backend() == "gpu"
@@ -81,6 +86,7 @@ class _Outline:
             dtype=options.dtype,
             load_format=options.load_format,
             quantization=options.quantization,
+            max_model_len=options.max_model_len,
             **source,
         )
         draft = options.speculative_config and open_draft(options.speculative_config, options, target)

@@ -71,7 +71,12 @@ def write(
 
 
 def attend(
-    q: Float[Array, "tokens heads dim"], batch: Batch, kv: LayerCache, scales: Scales, implementation: str
+    q: Float[Array, "tokens heads dim"],
+    batch: Batch,
+    kv: LayerCache,
+    scales: Scales,
+    window: int | None,
+    implementation: str,
 ) -> Float[Array, "tokens heads dim"]:
     """The new keys and values must be in the cache."""
     return prefix_attention(
@@ -81,6 +86,7 @@ def attend(
         batch.kv_lengths,
         batch.query_starts,
         **used_scales(kv, scales),
+        window=window,
         shared_prefix=batch.shared_prefix,
         tree_mask=batch.tree_mask,
         implementation=implementation,

@@ -1,19 +1,22 @@
 """Reads a checkpoint's configuration, and refuses whatever the model would get wrong."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxserve import checks
 from jaxserve.checkpoint import MANIFEST, Checkpoint, PathLike, open_checkpoint
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.models import converted
+from jaxserve.models.families import FAMILIES, Family
 from jaxserve.models.rope import Rope, read_rope
 
-CONFIG_FILES = ("config.json", "generation_config.json", MANIFEST)
+_EMBEDDING_MODULES = "modules.json"  # of sentence-transformers
+
+CONFIG_FILES = ("config.json", "generation_config.json", MANIFEST, _EMBEDDING_MODULES)
 DTYPES = ("bfloat16", "float16", "float32")
 
-_ARCHITECTURE = "LlamaForCausalLM"
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 # Our names for the sizes that config.json must state.
 _SIZES = {
     "vocab_size": "vocab_size",
@@ -28,6 +31,7 @@ _SIZES = {
 class ModelConfig:
     """A model's shape, as its checkpoint states it."""
 
+    model_type: str
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -41,9 +45,32 @@ class ModelConfig:
     rms_norm_eps: float
     rope: Rope
     tie_word_embeddings: bool
-    attention_bias: bool
-    mlp_bias: bool
+    biased: tuple[str, ...]  # the projections that have a bias
+    windows: tuple[int | None, ...]  # how many keys a token sees in each layer; None for all
     quantization: str | None  # how the weights are stored
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def longest(self) -> int:
+        """The most that max_model_len can be."""
+        return self.rope.longest(self.max_position_embeddings)
+
+    def length(self, max_model_len: int | None) -> int:
+        """What that option means for this model."""
+        if max_model_len is None:
+            return self.rope.default_length(self.max_position_embeddings)
+        if checks.integer("max_model_len", max_model_len, 2) > self.longest:
+            raise InvalidInputError(f"max_model_len is {max_model_len}, but the model has {self.longest} positions")
+        return max_model_len
+
+    def limited(self, max_model_len: int | None) -> "ModelConfig":
+        """For texts of at most that length. A window that holds them whole is no window."""
+        length = self.length(max_model_len)
+        windows = tuple(window if window and window < length else None for window in self.windows)
+        return replace(self, rope=self.rope.set_for(length), windows=windows)
 
 
 def load_config(name: PathLike, *, revision: str | None = None, download_dir: PathLike | None = None) -> ModelConfig:
@@ -57,25 +84,38 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
     raw = checkpoint.read_json("config.json")
     if raw is None:
         raise checkpoint.missing("config.json", "Give a model in the format of transformers' save_pretrained.")
-    _check_supported(checkpoint.name, raw)
+    model_type = _read_model_type(checkpoint, raw)
     quantization = manifest.quantization if manifest else _read_quantization(checkpoint.name, raw)
     try:
-        return parse_config(raw, checkpoint.read_json("generation_config.json") or {}, quantization)
+        return parse_config(raw, checkpoint.read_json("generation_config.json") or {}, quantization, model_type)
     except InvalidInputError as error:
         raise CheckpointError(
             f"The configuration of {checkpoint.name} cannot be used: {error}. See its config.json."
         ) from error
 
 
-def _check_supported(name: str, raw: dict[str, Any]) -> None:
-    architectures, model_type = raw.get("architectures") or [_ARCHITECTURE], raw.get("model_type")
-    if architectures != [_ARCHITECTURE] or model_type != "llama":
+def _read_model_type(checkpoint: Checkpoint, raw: dict[str, Any]) -> str:
+    name, architectures, model_type = checkpoint.name, raw.get("architectures"), raw.get("model_type")
+    choices = ", ".join(f"{family.name} ({family.architecture})" for family in FAMILIES.values())
+    advice = f"Choose a checkpoint of one of these: {choices}."
+    family = FAMILIES.get(str(model_type))
+    if family is None or (architectures and architectures != [family.architecture]):
         raise CheckpointError(
-            f"{name} has the architectures {raw.get('architectures')} and the model_type {model_type!r}, which is not "
-            f"supported. Choose a Llama 2 or 3 checkpoint ({_ARCHITECTURE}, model_type 'llama')."
+            f"{name} has the architectures {architectures} and the model_type {model_type!r}, which is not supported. "
+            + advice
+        )
+    # Some embedding models keep the architecture of the model that they were trained from.
+    if (checkpoint.folder / _EMBEDDING_MODULES).exists() or raw.get("is_causal") is False:
+        raise CheckpointError(
+            f"{name} is an embedding model (it has a {_EMBEDDING_MODULES}, or is_causal is false), which is not "
+            f"supported. {advice}"
         )
     if raw.get("auto_map"):
-        warnings.warn(f"{name} brings code of its own (auto_map). It is not run: this is a plain Llama.", stacklevel=1)
+        warnings.warn(
+            f"{name} brings code of its own (auto_map). It is not run: this is a plain {family.architecture}.",
+            stacklevel=1,
+        )
+    return str(model_type)
 
 
 def _read_quantization(name: str, raw: dict[str, Any]) -> str | None:
@@ -112,9 +152,12 @@ def _read_group(group: object) -> str | None:
     return None
 
 
-def parse_config(raw: dict[str, Any], generation: dict[str, Any], quantization: str | None) -> ModelConfig:
-    """Has the defaults of transformers' LlamaConfig, which takes seconds to import and lets unsupported values by."""
-    raw = {key: value for key, value in raw.items() if value is not None}
+def parse_config(
+    raw: dict[str, Any], generation: dict[str, Any], quantization: str | None, model_type: str = "llama"
+) -> ModelConfig:
+    """Has the defaults of transformers' classes, which take seconds to import and let unsupported values by."""
+    family = FAMILIES[model_type]
+    raw = {key: value for key, value in {**family.defaults, **raw, **family.fixed}.items() if value is not None}
     sizes = {ours: checks.integer(theirs, raw.get(theirs), 1) for ours, theirs in _SIZES.items()}
     heads = sizes["num_heads"]
     kv_heads = checks.integer("num_key_value_heads", raw.get("num_key_value_heads", heads), 1)
@@ -125,10 +168,10 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any], quantization: 
         checks.refuse("head_dim", "even", head_dim)
     checks.one_of("hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
     positions = checks.integer("max_position_embeddings", raw.get("max_position_embeddings", 2048), 2)
-    window = checks.integer("sliding_window", raw.get("sliding_window", positions), 1)
-    if window < positions and raw.get("use_sliding_window", True):
-        checks.refuse("sliding_window", "null, since a Llama attends to its whole context", window)
+    rope = read_rope(raw, family, positions, head_dim)
+    biases = {"attention_bias": family.attention_biases, "mlp_bias": ("gate_up", "down")}
     return ModelConfig(
+        model_type=model_type,
         **sizes,
         num_kv_heads=kv_heads,
         head_dim=head_dim,
@@ -136,12 +179,32 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any], quantization: 
         dtype=checks.one_of("dtype", raw.get("dtype", raw.get("torch_dtype", "float32")), DTYPES),
         eos_token_ids=_end_ids(raw, generation, sizes["vocab_size"]),
         rms_norm_eps=checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, above_low=True),
-        rope=read_rope(raw, positions),
+        rope=rope,
         tie_word_embeddings=checks.boolean("tie_word_embeddings", raw.get("tie_word_embeddings", False)),
-        attention_bias=checks.boolean("attention_bias", raw.get("attention_bias", False)),
-        mlp_bias=checks.boolean("mlp_bias", raw.get("mlp_bias", False)),
+        biased=tuple(name for key in biases if checks.boolean(key, raw.get(key, False)) for name in biases[key]),
+        windows=_windows(raw, family, sizes["num_layers"], rope.longest(positions)),
         quantization=quantization,
     )
+
+
+def _windows(raw: dict[str, Any], family: Family, layers: int, longest: int) -> tuple[int | None, ...]:
+    types = raw.get("layer_types")
+    if types is not None and not (
+        isinstance(types, list) and len(types) == layers and all(kind in _LAYER_TYPES for kind in types)
+    ):
+        checks.refuse("layer_types", f"a list of {layers} entries, each {' or '.join(_LAYER_TYPES)}", types)
+    if "sliding_window" not in raw or not checks.boolean("use_sliding_window", raw.get("use_sliding_window", True)):
+        if "sliding_attention" in (types or ()):
+            checks.refuse("layer_types", "full_attention alone, since no sliding_window is in use", types)
+        return (None,) * layers
+    if (window := checks.integer("sliding_window", raw["sliding_window"], 1)) >= longest:
+        return (None,) * layers
+    if not family.slides:
+        checks.refuse("sliding_window", f"null, since a {family.architecture} attends to its whole context", window)
+    if types is not None:
+        return tuple(window if kind == "sliding_attention" else None for kind in types)
+    first = checks.integer("max_window_layers", raw.get("max_window_layers", 0), 0)
+    return tuple(window if layer >= first else None for layer in range(layers))
 
 
 def _end_ids(raw: dict[str, Any], generation: dict[str, Any], vocab_size: int) -> tuple[int, ...]:

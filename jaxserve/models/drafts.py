@@ -1,4 +1,4 @@
-"""Opens the `model` of a `speculative_config`: a smaller Llama, Medusa's heads or an EAGLE-3 layer."""
+"""Opens the `model` of a `speculative_config`: a smaller model, Medusa's heads or an EAGLE-3 layer."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -13,6 +13,7 @@ from jaxserve.checkpoint import INDEX, Checkpoint, open_checkpoint
 from jaxserve.config import EngineOptions
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.models import eagle, medusa
+from jaxserve.models.config import load_config
 from jaxserve.models.loading import Unread, open_model, random_weight, stored_weights
 from jaxserve.models.source import Source
 from jaxserve.models.weights import Layout, Tensor, check_tensors, list_tensors, stacked_shape
@@ -48,7 +49,11 @@ def open_draft(config: SpeculativeConfig, options: EngineOptions, target: Unread
         return None
     where: dict[str, Any] = {"revision": config.revision, "download_dir": options.download_dir}
     if config.method == "draft_model":
-        draft = open_model(config.model, dtype=target.dtype.name, load_format=options.load_format, **where)
+        # Past its own limit it drafts badly, which changes no output.
+        length = min(target.config.length(options.max_model_len), load_config(config.model, **where).longest)
+        draft = open_model(
+            config.model, dtype=target.dtype.name, load_format=options.load_format, max_model_len=length, **where
+        )
         if (size := draft.config.vocab_size) != target.config.vocab_size:
             raise InvalidInputError(
                 f"the draft model {config.model} has a vocabulary of {size} tokens, but {options.model} has "

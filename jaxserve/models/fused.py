@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxserve.kernels.matrix import Matrix
 from jaxserve.models.batch import Batch
 from jaxserve.models.cache import Cache, LayerCache, attend, used_scales
+from jaxserve.models.config import ModelConfig
 from jaxserve.models.layers import Linear, Quantized
 from jaxserve.models.quant import FP8_KINDS
 from jaxserve.models.rope import Rotation
@@ -29,10 +30,19 @@ def serves(model: "Llama", implementation: str, tokens: int) -> bool:
     widths = config.hidden_size, config.intermediate_size, config.num_heads * config.head_dim
     if implementation != "hopper" or config.head_dim % 16 or any(width % 64 for width in widths):
         return False
+    if _lacks(config):
+        return False
     linears = [linear for layer in model.layers for linear in (layer.qkv, layer.out, layer.gate_up, layer.down)]
     if len({isinstance(linear.weight.get_value(), Quantized) for linear in linears}) > 1:
         return False
     return _has_floats(model) or tokens <= _MOST_PIECES * CHAINED_TOKENS
+
+
+def _lacks(config: ModelConfig) -> str | None:
+    """What the model computes, and the kernel does not."""
+    if config.family.qk_norm:
+        return "QK norm"
+    return "partial rotation" if config.rope.dim < config.head_dim else None
 
 
 def _has_floats(model: "Llama") -> bool:
@@ -41,6 +51,8 @@ def _has_floats(model: "Llama") -> bool:
 
 def describe(model: "Llama", implementation: str) -> str:
     """For the log at the start."""
+    if implementation == "hopper" and (lacking := _lacks(model.config)):
+        return f"layers in XLA, since the fused ones have no {lacking}"
     if not serves(model, implementation, 1):
         return "layers in XLA"
     if _has_floats(model):
@@ -78,7 +90,8 @@ def run_layers(
                 queries.append(q)
             states.append(jnp.concatenate(xs)[:tokens])
             written.append(kv)
-            mixed = _attend(jnp.concatenate(queries)[:tokens], batch, kv, layer.scales, cache.implementation)
+            q = jnp.concatenate(queries)[:tokens]
+            mixed = _attend(q, batch, kv, layer.scales, layer.window, cache.implementation)
             weights = _matrix(layer.out), layer.mlp_norm.weight[...], _matrix(layer.gate_up), _matrix(layer.down)
             closings = [kernel.Closing(piece, *weights) for piece in pieces(mixed)]
         for i in range(count):
@@ -86,7 +99,7 @@ def run_layers(
     return [*states, jnp.concatenate(xs)[:tokens]], written
 
 
-_attend = jax.jit(attend, static_argnames="implementation")  # so that it is traced once for all layers
+_attend = jax.jit(attend, static_argnames=("window", "implementation"))  # so that it is not traced for each layer
 
 
 def _matrix(linear: Linear) -> Matrix:

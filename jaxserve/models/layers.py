@@ -51,7 +51,7 @@ class RMSNorm(nnx.Module):
         self.weight = nnx.Param(weight)
         self.eps = eps
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens hidden"]:
         wide = x.astype(jnp.float32)
         scale = lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
         return (wide * scale * self.weight[...]).astype(x.dtype)

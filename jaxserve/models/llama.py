@@ -1,4 +1,4 @@
-"""Llama 2 and 3: the tensors that make its weights, and its forward pass."""
+"""Llama, and each of its `families`: the tensors that make its weights, and its forward pass."""
 
 import functools
 from collections.abc import Mapping
@@ -21,17 +21,22 @@ from jaxserve.models.weights import Layout
 
 HEAD = "lm_head.weight"
 
+_QK_NORMS = ("q_norm", "k_norm")
+
 
 def layout(config: ModelConfig, *, own_head: bool) -> Layout:
     """Each weight's tensors in the checkpoint. Projections of the same input are stacked into one matmul."""
     hidden, inner = config.hidden_size, config.intermediate_size
     q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    linears = {  # name: (has a bias, inputs, the outputs of each part)
-        "qkv": (config.attention_bias, hidden, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}),
-        "out": (config.attention_bias, q, {"self_attn.o_proj": hidden}),
-        "gate_up": (config.mlp_bias, hidden, {"mlp.gate_proj": inner, "mlp.up_proj": inner}),
-        "down": (config.mlp_bias, inner, {"mlp.down_proj": hidden}),
+    linears = {  # name: (inputs, the outputs of each part)
+        "qkv": (hidden, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}),
+        "out": (q, {"self_attn.o_proj": hidden}),
+        "gate_up": (hidden, {"mlp.gate_proj": inner, "mlp.up_proj": inner}),
+        "down": (inner, {"mlp.down_proj": hidden}),
     }
+    for name, whole in config.family.joined.items():
+        inputs, parts = linears[name]
+        linears[name] = inputs, {whole: sum(parts.values())}
     weights: Layout = {"embedding": {"model.embed_tokens.weight": (config.vocab_size, hidden)}}
     if own_head:
         weights["head"] = {HEAD: (config.vocab_size, hidden)}
@@ -40,9 +45,11 @@ def layout(config: ModelConfig, *, own_head: bool) -> Layout:
         at = f"model.layers.{i}"
         weights[f"{i}.attention_norm"] = {f"{at}.input_layernorm.weight": (hidden,)}
         weights[f"{i}.mlp_norm"] = {f"{at}.post_attention_layernorm.weight": (hidden,)}
-        for name, (biased, inputs, parts) in linears.items():
+        for name in _QK_NORMS if config.family.qk_norm else ():
+            weights[f"{i}.{name}"] = {f"{at}.self_attn.{name}.weight": (config.head_dim,)}
+        for name, (inputs, parts) in linears.items():
             weights[f"{i}.{name}"] = {f"{at}.{part}.weight": (size, inputs) for part, size in parts.items()}
-            if biased:
+            if name in config.biased:
                 weights[f"{i}.{name}.bias"] = {f"{at}.{part}.bias": (size,) for part, size in parts.items()}
     return weights
 
@@ -57,9 +64,13 @@ class Layer(nnx.Module):
         def linear(name: str) -> Linear:
             return Linear(weights[f"{index}.{name}"], weights.get(f"{index}.{name}.bias"))
 
-        self.config = config
+        self.config, self.window = config, config.windows[index]
         self.attention_norm = RMSNorm(weights[f"{index}.attention_norm"], config.rms_norm_eps)
         self.qkv, self.out = linear("qkv"), linear("out")
+        self.q_norm, self.k_norm = (
+            RMSNorm(weights[f"{index}.{name}"], config.rms_norm_eps) if config.family.qk_norm else None
+            for name in _QK_NORMS
+        )
         self.mlp_norm = RMSNorm(weights[f"{index}.mlp_norm"], config.rms_norm_eps)
         self.gate_up, self.down = linear("gate_up"), linear("down")
         self.k_scale, self.v_scale = (
@@ -71,7 +82,7 @@ class Layer(nnx.Module):
     def scales(self) -> Scales:
         return None if self.k_scale is None or self.v_scale is None else (self.k_scale[...], self.v_scale[...])
 
-    # All layers have one structure, so this is traced and lowered once for the whole model.
+    # All layers have one structure, so this is traced and lowered once for each size of window.
     @functools.partial(jax.jit, static_argnames="implementation")
     def __call__(
         self, x: Float[Array, "tokens hidden"], kv: LayerCache, batch: Batch, rotation: Rotation, implementation: str
@@ -79,8 +90,10 @@ class Layer(nnx.Module):
         heads, kv_heads = self.config.num_heads, self.config.num_kv_heads
         qkv = self.qkv(self.attention_norm(x)).reshape(len(x), -1, self.config.head_dim)
         q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
         kv = write(rotate(k, rotation), v, batch, kv, self.scales, implementation)
-        mixed = attend(rotate(q, rotation), batch, kv, self.scales, implementation)
+        mixed = attend(rotate(q, rotation), batch, kv, self.scales, self.window, implementation)
         x += self.out(mixed.reshape(len(x), -1))
         gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=1)
         gated = jax.nn.silu(gate.astype(jnp.float32)) * up
@@ -114,7 +127,7 @@ class Llama(nnx.Module):
             raise InvalidInputError(f"the cache has {len(cache.layers)} layers, the model {len(self.layers)}")
         # An id outside the vocabulary gives NaN, not another token's embedding.
         x = self.embedding[...].at[batch.tokens].get(mode="fill", wrap_negative_indices=False)
-        rotation = rotation_at(batch.positions, self.config.rope, self.config.head_dim)
+        rotation = rotation_at(batch.positions, self.config.rope)
         if fused.serves(self, cache.implementation, len(x)):
             states, written = fused.run_layers(self, x, batch, cache, rotation)
         else:

@@ -36,6 +36,7 @@ def load_model(
     revision: str | None = None,
     download_dir: PathLike | None = None,
     load_format: str = "auto",
+    max_model_len: int | None = None,
     trust_remote_code: bool = False,
 ) -> llama.Llama:
     """Loads a hub name or folder onto the default device.
@@ -47,11 +48,12 @@ def load_model(
         revision: A branch, tag or commit on the hub.
         download_dir: Where downloads are kept, in place of the Hugging Face cache.
         load_format: `auto` or `safetensors`. `dummy` reads only the configuration and makes random weights.
+        max_model_len: The longest text that it will be given. LongRoPE and dynamic RoPE are set for it.
         trust_remote_code: Refused if true.
     """
     checks.no_remote_code(trust_remote_code)
     options: dict[str, Any] = {"revision": revision, "download_dir": download_dir, "load_format": load_format}
-    return open_model(name, dtype=dtype, quantization=quantization, **options).load()
+    return open_model(name, dtype=dtype, quantization=quantization, max_model_len=max_model_len, **options).load()
 
 
 @dataclass(frozen=True)
@@ -107,13 +109,14 @@ def open_model(
     revision: str | None = None,
     download_dir: PathLike | None = None,
     load_format: str = "auto",
+    max_model_len: int | None = None,
 ) -> Unread:
     """Downloads and checks what `load_model` would read."""
     checks.one_of("load_format", load_format, ("auto", "safetensors", "dummy"))
     checks.one_of("dtype", jnp.dtype(dtype).name if isinstance(dtype, type) else dtype, ("auto", *DTYPES))
     files = CONFIG_FILES if load_format == "dummy" else (*CONFIG_FILES, INDEX)
     checkpoint = open_checkpoint(name, files, revision=revision, download_dir=download_dir)
-    config = read_config(checkpoint)
+    config = read_config(checkpoint).limited(max_model_len)
     if dtype == "auto":
         dtype = "float32" if jax.default_backend() == "cpu" else config.dtype
     if load_format == "safetensors" and converted.is_converted(checkpoint):

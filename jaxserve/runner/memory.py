@@ -124,12 +124,6 @@ def spare_bytes(stats: dict[str, int], utilization: float, callers_bytes: int) -
     return min(share, allowed) - (stats["bytes_in_use"] - callers_bytes)
 
 
-def wanted_length(options: EngineOptions, positions: int) -> int:
-    if (options.max_model_len or 0) > positions:
-        raise InvalidInputError(f"max_model_len is {options.max_model_len}, but the model has {positions} positions")
-    return options.max_model_len or positions
-
-
 def fitted_length(options: EngineOptions, wanted: int, cache_tokens: int) -> int:
     if wanted <= cache_tokens:
         return wanted

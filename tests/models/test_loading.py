@@ -66,9 +66,9 @@ def test_json_as_windows_saves_it(folder, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel.*Choose a Llama"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification.*Choose a Llama"),
-        ({"architectures": None, "model_type": "mistral"}, "mistral.*Choose a Llama"),
+        ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel.*Choose a checkpoint"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification.*Choose a check"),
+        ({"architectures": None, "model_type": "gemma"}, "gemma.*Choose a checkpoint"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised.*Choose the bfloat16"),
         ({"hidden_size": None}, "hidden_size must be an integer"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be an integer"),
@@ -82,8 +82,8 @@ def test_json_as_windows_saves_it(folder, encoding):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be"),
         ({"rope_interleaved": True}, "rope_interleaved must be"),
         ({"rope_theta": 0}, "rope_theta must be"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type of rope_scaling.*'dynamic'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "rope_type of rope_parameters.*'yarn'"),
+        ({"rope_scaling": {"type": "mrope", "factor": 2.0}}, "rope_type of rope_scaling.*'mrope'"),
+        ({"rope_parameters": {"rope_type": "su", "factor": 2.0}}, "rope_type of rope_parameters.*'su'"),
         ({"rope_scaling": {"factor": 2.0}}, "rope_type of rope_scaling"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor must be"),
         ({"rope_parameters": {"full_attention": {"rope_type": "linear"}}}, "rope_parameters must be one flat object"),

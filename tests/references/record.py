@@ -3,12 +3,13 @@
 import json
 import re
 import tempfile
+from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from tests.checkpoints import END_OF_TURN, EOS, TOKENIZER_SIZE, write_tiny_llama
-from tests.references import FOLDER, SAMPLED, VARIANTS
+from tests.checkpoints import END_OF_TURN, EOS, TOKENIZER_SIZE, declare_tokenizer, write_json, write_tiny_llama
+from tests.references import FAMILIES, FAMILY_LENGTH, FOLDER, SAMPLED, SETTINGS, SIZES, TOKENIZERS, VARIANTS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 32
@@ -129,6 +130,49 @@ class Recorder:
         return {"cases": cases, "chat": self.chat(), "errors": errors}
 
 
+def family_case(folder, overrides, max_model_len, prompt_ids):
+    recorder = Recorder(write_tiny_llama(folder, **overrides))
+    if max_model_len:  # dynamic RoPE keeps the frequencies of the longest text that it has seen
+        recorder.model(torch.zeros((1, max_model_len), dtype=torch.long))
+    return recorder.greedy(prompt_ids)
+
+
+def setting(folder, changes):
+    """What transformers builds from a config.json."""
+    write_json(Path(folder) / "config.json", SIZES | {"pad_token_id": 0} | changes)
+    config = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config).model
+    rotary, layers = type(model.rotary_emb)(config), [layer.self_attn for layer in model.layers]
+    for_all = getattr(config, "sliding_window", None)
+    return {
+        "shapes": {name: list(x.shape) for name, x in model.layers[0].named_parameters()},
+        "head_dim": layers[0].head_dim,
+        "max_position_embeddings": config.max_position_embeddings,
+        "rms_norm_eps": config.rms_norm_eps,
+        "windows": [getattr(layer, "sliding_window", for_all) or 0 for layer in layers],
+        "frequencies": [float(f"{value:.8g}") for value in rotary.inv_freq.tolist()],
+        "gain": rotary.attention_scaling,
+    }
+
+
+def tokenized(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    messages = [*MESSAGES, {"role": "assistant", "content": "the 12 people"}, {"role": "user", "content": " and then"}]
+    chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    return {"text": PROMPTS[3], "token_ids": tokenizer.encode(PROMPTS[3]), "messages": messages, "chat_ids": chat}
+
+
+def families(folder):
+    prompt_ids = Recorder(write_tiny_llama(f"{folder}/tiny")).tokenizer.encode(PROMPTS[6])[: FAMILY_LENGTH - NEW_TOKENS]
+    assert len(prompt_ids) + NEW_TOKENS == FAMILY_LENGTH
+    return {
+        "cases": {name: family_case(f"{folder}/{name}", *FAMILIES[name], prompt_ids) for name in FAMILIES},
+        "settings": [setting(folder, changes) for changes in SETTINGS],
+        "tokenizers": [tokenized(declare_tokenizer(f"{folder}/{at}", *kind)) for at, kind in enumerate(TOKENIZERS)],
+    }
+
+
 def write(name, value):
     """Puts each list of numbers on one line."""
     text = json.dumps(value, indent=1, ensure_ascii=False)
@@ -142,6 +186,7 @@ def main():
         write("decoding", Recorder(f"{folder}/tiny").decoding())
         recorders = {name: Recorder(write_tiny_llama(f"{folder}/{name}", **VARIANTS[name])) for name in VARIANTS}
         write("variants", {name: recorder.case(SHARED) for name, recorder in recorders.items()})
+        write("families", families(folder))
     write("smollm2", Recorder(SMOLLM).everything())
 
 

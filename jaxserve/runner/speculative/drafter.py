@@ -1,4 +1,4 @@
-"""Drafts from a model with a cache of its own: a smaller Llama, or EAGLE-3's layer.
+"""Drafts from a model with a cache of its own: a smaller one of the family, or EAGLE-3's layer.
 
 It reads a row's text only when the row wants drafts, so it costs nothing while none are made. A stale entry in its
 cache can spoil a draft, but no output.

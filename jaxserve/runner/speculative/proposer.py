@@ -50,6 +50,7 @@ class Proposer(abc.ABC):
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
+        self.least_window = min(filter(None, setup.target.outline.config.windows), default=None)
 
     @abc.abstractmethod
     def propose(self, forest: Forest, drafts: Drafts) -> Proposal:

@@ -57,6 +57,11 @@ def most_samples(config: SpeculativeConfig | None, max_num_seqs: int) -> int:
 def _check_use(proposer: Proposer, max_tokens: int) -> None:
     if max_tokens < (least := len(proposer.tree) if proposer.whole else 2):
         raise InvalidInputError(f"this speculative_config needs a max_num_batched_tokens of at least {least}")
+    if proposer.tree.branches and (window := proposer.least_window):
+        raise InvalidInputError(
+            f"this speculative_config drafts a tree, which cannot go with a sliding window ({window} tokens): choose "
+            f"ngram, draft_model or a speculative_token_tree that is one line, or lower max_model_len to {window}"
+        )
     if proposer.level_cost > _DEAREST_LEVEL:
         logger.warning(
             "The model of speculative_config takes %.0f%% of a step for a draft, so few or none will be made",
