@@ -40,6 +40,9 @@ class EngineOptions:
     max_model_len: int | None = option(
         None, "Most tokens of a prompt and its output. Default: the model's limit, lowered to fit the cache."
     )
+    max_attention_window_size: int | None = option(
+        None, "Most tokens that a token attends to, its own included. Default: as the model was trained."
+    )
     max_num_seqs: int | None = option(None, "Most requests running at once. Default: 256 on a GPU, 32 on a CPU.")
     max_num_batched_tokens: int | None = option(None, "Most tokens in a step. Default: 2048 on a GPU, 256 on a CPU.")
     block_size: int = option(16, "Tokens in a page of the cache.")
@@ -79,6 +82,7 @@ class EngineOptions:
                 plain[name] = os.fspath(value)
         for name, low in {
             "max_model_len": 2,
+            "max_attention_window_size": 1,
             "max_num_seqs": 1,
             "max_num_batched_tokens": 1,
             "kv_cache_tokens": 1,
@@ -152,6 +156,7 @@ class EngineInfo:
     max_num_batched_tokens: int
     block_size: int
     kv_cache_tokens: int
+    window: int | None = None  # a row needs no page that is behind it
     speculative_method: str | None = None
     max_draft_tokens: int = speculation.MAX_DRAFTS  # that may come with a request
     logits_processors: tuple[str, ...] = ()

@@ -56,6 +56,7 @@ class Engine:
                 enable_prefix_caching=options.enable_prefix_caching,
                 batch_scheduler_policy=options.batch_scheduler_policy,
                 eos_token_ids=info.eos_token_ids,
+                window=info.window,
             )
         )
         types = info.dtype + (f" with {info.quantization} weights" if info.quantization else "")
@@ -64,6 +65,10 @@ class Engine:
             *(info.model, types, info.device, info.attention, info.kv_cache_tokens, info.max_model_len),
             fused.describe(runner.weights[0].outline, info.attention),
         )
+        if any((config := runner.weights[0].outline.config).windows):
+            why = "the model of speculative_config reads them" if config.widest_window else "some layers have none"
+            fate = "freed" if info.window else f"kept, since {why}"
+            logger.info("Pages behind the sliding window of %d tokens are %s", max(filter(None, config.windows)), fate)
 
     def warm_up(self) -> None:
         """Compiles and runs every program, so that no request waits for one."""

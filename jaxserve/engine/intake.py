@@ -191,6 +191,7 @@ def _check_size(request: Request, info: EngineInfo) -> None:
         max_model_len=info.max_model_len,
         block_size=info.block_size,
         max_num_seqs=info.max_num_seqs,
+        window=info.window,
     )
     outputs = (length_limit(request, limits) - length) * group_size(params) * (params.max_tokens != 0)
     positions = length * params.prompt_logits + outputs * params.output_logits

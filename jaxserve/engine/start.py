@@ -87,6 +87,7 @@ class _Outline:
             load_format=options.load_format,
             quantization=options.quantization,
             max_model_len=options.max_model_len,
+            max_window=options.max_attention_window_size,
             **source,
         )
         draft = options.speculative_config and open_draft(options.speculative_config, options, target)
@@ -154,6 +155,7 @@ class _Outline:
             max_num_batched_tokens=self._sizes["max_tokens"],
             block_size=options.block_size,
             kv_cache_tokens=self.num_pages * options.block_size,
+            window=self.runner.window,
             speculative_method=options.speculative_config and options.speculative_config.method,
             max_draft_tokens=min(MAX_DRAFTS, min(self._sizes.values()) - 1),
         )
@@ -164,7 +166,7 @@ class _Outline:
     def _resize(self, unloaded_bytes: int, step_bytes: int) -> None:
         self.num_pages = self._budget.count_pages(unloaded_bytes=unloaded_bytes, step_bytes=step_bytes)
         tokens = self.num_pages * self._options.block_size
-        self._max_model_len = memory.fitted_length(self._options, self._wanted_length, tokens)
+        self._max_model_len = memory.fitted_length(self._options, self._wanted_length, tokens, self.runner.window)
         cache, pools = self._page_shapes(self.num_pages)
         self.runner.attach(cache, pools, self._max_model_len)
 

@@ -58,6 +58,11 @@ class ModelConfig:
         """The most that max_model_len can be."""
         return self.rope.longest(self.max_position_embeddings)
 
+    @property
+    def widest_window(self) -> int | None:
+        """None unless every layer has a window."""
+        return max(filter(None, self.windows)) if all(self.windows) else None
+
     def length(self, max_model_len: int | None) -> int:
         """What that option means for this model."""
         if max_model_len is None:
@@ -66,10 +71,11 @@ class ModelConfig:
             raise InvalidInputError(f"max_model_len is {max_model_len}, but the model has {self.longest} positions")
         return max_model_len
 
-    def limited(self, max_model_len: int | None) -> "ModelConfig":
+    def limited(self, max_model_len: int | None, max_window: int | None = None) -> "ModelConfig":
         """For texts of at most that length. A window that holds them whole is no window."""
         length = self.length(max_model_len)
-        windows = tuple(window if window and window < length else None for window in self.windows)
+        sizes = (min(window or length, max_window or length) for window in self.windows)
+        windows = tuple(size if size < length else None for size in sizes)
         return replace(self, rope=self.rope.set_for(length), windows=windows)
 
 

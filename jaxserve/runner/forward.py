@@ -45,22 +45,42 @@ class Weights:
 
 class Forward:
     pools: Any = None  # a proposer's arrays, which have pages as the cache has
+    keeps_every_text = False  # and not only those of the pipeline's rows
 
     def __init__(
-        self, weights: Weights, cache: Any, store: ProgramStore | None, hidden: Array, *, max_rows: int, max_pages: int
+        self,
+        weights: Weights,
+        cache: Any,
+        store: ProgramStore | None,
+        hidden: Array,
+        *,
+        max_rows: int,
+        max_pages: int,
+        slides: bool,
     ) -> None:
+        """With `slides`, rows give up the pages that are behind their window."""
         self.cache = cache
         # The last step's states: those that are sampled from, padded to max_rows, then every token's. It has one shape,
         # so that what reads it needs no program for each bucket.
         self.hidden = hidden
         # Each slot's token, kept for the pipeline's rows alone unless there is a proposer.
-        # As it is paged, it forks when they do.
-        self.history = jax.device_put(np.zeros((cache.num_pages, cache.page_size), np.int32))
+        # As it is paged, it forks when they do. Where a text outlives its pages, each row has fixed ones instead.
+        fixed = np.arange(max_rows * max_pages, dtype=np.int32).reshape(max_rows, -1) if slides else None
+        self.history = jax.device_put(
+            np.zeros((cache.num_pages if fixed is None else fixed.size, cache.page_size), np.int32)
+        )
+        self.fixed_table = jax.device_put(fixed)
         self._arrays = weights.arrays
         self.table = jax.device_put(np.zeros((max_rows, max_pages), np.int32))
         self._step = Program(_step, store, donate=("cache", "hidden"), merge=weights.merge)
         self._set_pages = Program(_set_pages, store, donate=("table",))
         self._copy = Program(_copy_pages, store, donate=("pools",))
+        self._copy_texts = Program(_copy_texts, store, donate=("history",))
+
+    @property
+    def text_table(self) -> Int32[Array, "max_rows pages"]:
+        """Each row's pages in `history`."""
+        return self.table if self.fixed_table is None else self.fixed_table
 
     def set_pages(self, changes: Int32[np.ndarray, "changes 3"]) -> None:
         size = _FEW if len(changes) <= 4 * _FEW else _MANY
@@ -70,13 +90,18 @@ class Forward:
             self.table = self._set_pages(size, self.table, padded)
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
-        for start in range(0, len(pairs), _COPIES):
-            padded, part = self._no_copies(), pairs[start : start + _COPIES]
-            padded[: len(part)] = part
-            self.cache, self.history, self.pools = self._copy(None, (self.cache, self.history, self.pools), padded)
+        for padded in _in_calls(pairs, self.cache.num_pages):
+            self.cache, history, self.pools = self._copy(None, self._paged(), padded)
+            self.history = self.history if history is None else history
+
+    def copy_texts(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """From row to row, unless the texts go with the pages."""
+        for padded in () if self.fixed_table is None else _in_calls(pairs, len(self.table)):
+            self.history = self._copy_texts(None, self.history, self.table, padded)
 
     def rehearse_pages(self) -> None:
-        self.copy_pages(self._no_copies().tolist())
+        self.copy_pages([(0, self.cache.num_pages)])
+        self.copy_texts([(0, len(self.table))])
         for size in _PAGE_CHANGES:
             self.set_pages(self._no_changes(size))
 
@@ -89,16 +114,26 @@ class Forward:
             yield Call(self._step, layout, self._arguments(last, layout.idle()))
         for size in _PAGE_CHANGES:
             yield Call(self._set_pages, size, (self.table, self._no_changes(size)))
-        yield Call(self._copy, None, ((self.cache, self.history, self.pools), self._no_copies()))
+        pairs = np.zeros((_COPIES, 2), np.int32)
+        yield Call(self._copy, None, (self._paged(), pairs))
+        if self.fixed_table is not None:
+            yield Call(self._copy_texts, None, (self.history, self.table, pairs))
 
     def _arguments(self, last: Array, packed: np.ndarray) -> tuple[Any, ...]:
         return self._arrays, self.cache, self.hidden, self.table, last, packed
 
-    def _no_copies(self) -> Int32[np.ndarray, "copies 2"]:
-        return np.full((_COPIES, 2), len(self.history), np.int32)
+    def _paged(self) -> tuple[Any, ...]:
+        return self.cache, self.history if self.fixed_table is None else None, self.pools
 
     def _no_changes(self, size: int) -> Int32[np.ndarray, "changes 3"]:
         return np.full((size, 3), len(self.table), np.int32)
+
+
+def _in_calls(pairs: Sequence[tuple[int, int]], nowhere: int) -> Iterator[Int32[np.ndarray, "copies 2"]]:
+    for start in range(0, len(pairs), _COPIES):
+        padded, part = np.full((_COPIES, 2), nowhere, np.int32), pairs[start : start + _COPIES]
+        padded[: len(part)] = part
+        yield padded
 
 
 def model_batch(
@@ -139,6 +174,10 @@ def _step(
 def _copy_pages(_: None, pools: Any, pairs: Array) -> Any:
     copy = jax.jit(lambda pool, pairs: pool.at[pairs[:, 1]].set(pool[pairs[:, 0]], mode="drop"))  # traced once for all
     return jax.tree.map(lambda pool: copy(pool, pairs), pools)
+
+
+def _copy_texts(_: None, history: Array, table: Array, pairs: Array) -> Array:
+    return _copy_pages(None, history.reshape(len(table), -1), pairs).reshape(history.shape)
 
 
 def _set_pages(size: int, table: Array, changes: Array) -> Array:

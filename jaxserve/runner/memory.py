@@ -11,6 +11,7 @@ import jax
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
 from jaxserve.models.config import ModelConfig
+from jaxserve.scheduler.state import window_pages
 
 logger = logging.getLogger("jaxserve")
 
@@ -124,14 +125,16 @@ def spare_bytes(stats: dict[str, int], utilization: float, callers_bytes: int) -
     return min(share, allowed) - (stats["bytes_in_use"] - callers_bytes)
 
 
-def fitted_length(options: EngineOptions, wanted: int, cache_tokens: int) -> int:
-    if wanted <= cache_tokens:
+def fitted_length(options: EngineOptions, wanted: int, cache_tokens: int, window: int | None = None) -> int:
+    """With a `window` whose pages are freed, a cache that holds it will do for any length."""
+    enough = wanted if window is None else min(wanted, window_pages(window, options.block_size) * options.block_size)
+    if enough <= cache_tokens:
         return wanted
-    more = "gpu_memory_utilization" if is_fitted(options) else None
+    more = "gpu_memory_utilization" if is_fitted(options) else "kv_cache_tokens"
     if options.max_model_len is not None or cache_tokens < 2:
         raise InvalidInputError(
             f"max_model_len is {wanted}, but the cache holds {cache_tokens} tokens: lower max_model_len to "
-            f"{cache_tokens}, or raise {more or 'kv_cache_tokens'}"
+            f"{cache_tokens}, or raise {more}" + (f" until it holds the window's {enough}" if enough < wanted else "")
         )
     return cache_tokens
 

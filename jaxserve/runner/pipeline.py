@@ -129,9 +129,12 @@ class Pipeline:
                 self.params[row], self.seeds[row] = params, settings.seed_of(admission)
                 self._entries[row], self._stages[row] = entries.row_entry(admission, self.seeds[row], self._names)
                 self._upload(forward, row, admission.tokens, entries.row_words(params))
-            elif self.params.pop(row, None):
+                continue
+            if self.params.pop(row, None):
                 self._stages[row] = -1
                 del self.seeds[row]
+            if forward.keeps_every_text and forward.fixed_table is not None:  # a prefix hit brings no text along
+                self._upload(forward, row, admission.tokens, entries.row_words(params))
 
     def leaves(self, rows: Int[np.ndarray, " samples"]) -> Bool[np.ndarray, " samples"]:
         """Which of these rows are the plain sampler's."""
@@ -237,7 +240,7 @@ class Pipeline:
         return Chosen(places, params, tokens, scores, mu, offers, logits)
 
     def _constrain_arguments(self, packed: Any, forward: Forward, samples: Samples, mask: Mask) -> tuple[Any, ...]:
-        state = _Rows(forward.table, self._words, self._mu, self._sampler.last, *self._sampler.by_token)
+        state = _Rows(forward.text_table, self._words, self._mu, self._sampler.last, *self._sampler.by_token)
         return self._arrays, forward.hidden, forward.history, state, samples, packed, mask
 
     def _upload(self, forward: Forward, row: int, tokens: np.ndarray, words: np.ndarray) -> None:
@@ -246,7 +249,7 @@ class Pipeline:
     def _upload_arguments(self, forward: Forward, row: int, tokens: np.ndarray, words: np.ndarray) -> tuple[Any, ...]:
         padded = np.full(forward.table.shape[1] * forward.history.shape[1], -1, np.int32)
         padded[: len(tokens)] = tokens
-        return forward.history, self._words, forward.table, np.int32(row), padded, words
+        return forward.history, self._words, forward.text_table, np.int32(row), padded, words
 
 
 class _Rows(NamedTuple):

@@ -84,11 +84,14 @@ class Runner:
                 row_buckets=batch.sample_buckets(-(-min(max_rows, max_tokens) // 2), gpu=gpu),
             )
             proposer = PROPOSERS[config.method](setup)
+        # Rows can do without the pages behind it.
+        self.window: int | None = None if proposer and proposer.rereads else model.config.widest_window
         self.speculator = Speculator(proposer, self._sampler, self._store, max_rows=max_rows, max_tokens=max_tokens)
         self._chooser = Chooser(self._sampler, self._pipeline, self.guides, self.speculator, self._sample_buckets)
 
     def attach(self, cache: Any, pools: Any, max_model_len: int) -> None:
-        sizes = {"max_rows": self._max_rows, "max_pages": -(-max_model_len // cache.page_size)}
+        sizes: dict[str, Any] = {"max_rows": self._max_rows, "max_pages": -(-max_model_len // cache.page_size)}
+        sizes["slides"] = self.window is not None
         hidden = jax.device_put(np.zeros(self._hidden.shape, self._hidden.dtype))
         if proposer := self.speculator.proposer:
             self.forward = proposer.attach(cache, pools, hidden, self.speculator.no_drafts, **sizes)
@@ -101,6 +104,8 @@ class Runner:
         forward.set_pages(plan.new_pages)
         if plan.copies:
             forward.copy_pages(plan.copies)
+        if plan.heirs:
+            forward.copy_texts(plan.heirs)
         if plan.admitted:
             self._sharing.admit(plan)
             pipeline.admit(plan.admitted, forward)

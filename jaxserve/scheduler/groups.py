@@ -11,7 +11,7 @@ import numpy as np
 from jaxserve.errors import InvalidInputError
 from jaxserve.params import group_size
 from jaxserve.request import Request
-from jaxserve.scheduler import pages
+from jaxserve.scheduler import pages, window
 from jaxserve.scheduler.pages import PAGE
 from jaxserve.scheduler.state import OFFERED, SEARCHING, Draft, Fork, Job, Limits, State
 
@@ -27,6 +27,8 @@ def length_limit(request: Request, limits: Limits) -> int:
     name = "best_of" if params.best_of else "n"
     if size > limits.max_num_seqs:
         raise InvalidInputError(f"{name} is {size}, but max_num_seqs is {limits.max_num_seqs}")
+    if limits.holds_windows(size):
+        return limit
     shared = (length - 1) // limits.block_size
     most = (shared + (limits.num_pages - shared) // size) * limits.block_size + 1
     if most < (length + max(params.min_tokens, 1) if params.max_tokens is None else limit):
@@ -49,13 +51,19 @@ def release_followers(draft: Draft) -> None:
         columns.leads[leader], shared = 0, shared_pages(job, draft.limits)
         for row in draft.groups[job.request.request_id][1:]:
             columns.computed[row], columns.filled[row], columns.sealed[row] = job.fork_at, shared, shared
-            draft.forks += (Fork(row, None, _partial_copy(draft, leader, row, job.fork_at)),)
+            if draft.limits.window:  # the leader had no pages yet for the end of a long prompt
+                prompt, columns.dropped[row] = pages.unpack(draft.tables[leader])[:shared], columns.dropped[leader]
+                draft.pool = pages.share(draft.pool, prompt[columns.dropped[row] :])
+                draft.tables[row] = prompt.tobytes() + draft.tables[row][prompt.nbytes :]
+            draft.forks += (Fork(row, None, _partial_copy(draft, leader, row, job.fork_at), leader),)
 
 
 def fork_beams(state: State, request_id: str, parents: Sequence[int], tokens: Sequence[int]) -> State:
     """Makes beam i the beam `parents[i]`, followed by `tokens[i]`. A beam that is a parent must be its own."""
     draft = Draft(state)
     rows, columns = np.array(draft.groups[request_id]), draft.columns
+    if draft.limits.window:  # so that all have dropped the same places
+        window.drop(draft, rows)
     for row, parent in zip(rows.tolist(), rows[list(parents)].tolist(), strict=True):
         if row != parent:
             _take_over(draft, row, parent)
@@ -94,11 +102,12 @@ def _take_over(draft: Draft, row: int, parent: int) -> None:
     full = known // draft.limits.block_size
     own, theirs = pages.unpack(draft.tables[row])[:full], pages.unpack(draft.tables[parent])[:full]
     places = (own != theirs).nonzero()[0]
+    places = places[places >= columns.dropped[row]]
     if len(places):
         draft.pool = pages.release(pages.share(draft.pool, theirs[places]), own[places])
         draft.tables[row] = theirs.tobytes() + draft.tables[row][full * PAGE.itemsize :]
     draft.inherit(row, parent)
-    draft.forks += (Fork(row, tuple(places.tolist()), _partial_copy(draft, parent, row, known)),)
+    draft.forks += (Fork(row, tuple(places.tolist()), _partial_copy(draft, parent, row, known), parent),)
 
 
 def _partial_copy(draft: Draft, source: int, target: int, tokens: int) -> tuple[int, int] | None:

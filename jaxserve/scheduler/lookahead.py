@@ -35,6 +35,9 @@ def extend(state: State, plan: Plan, wanted: Wanted) -> tuple[State, Plan]:
     drafts = np.minimum(wanted.drafts, last_slot - computed).clip(0) * plan.samples
     # One slot more, for the token after them: the plan that computes it will not know where it lies.
     needed = (limits.pages_for(np.minimum(computed + drafts + 1, last_slot)) - held).clip(0) * (drafts > 0)
+    if limits.window:  # or they might take pages that are promised to other rows
+        inside = held + needed <= columns.dropped[rows] + columns.span[rows]
+        drafts, needed = drafts * inside, needed * inside
     fits = (np.cumsum(needed) <= len(draft.pool.free)) | (needed == 0)
     drafts, needed = drafts * fits, needed * fits
     if not drafts.any():

@@ -97,6 +97,16 @@ def lookup(pool: PagePool, keys: bytes, guess: Pages) -> Pages:
     return np.array(found, PAGE)
 
 
+def find_each(pool: PagePool, keys: bytes) -> Pages:
+    """The cached page for each key, or -1. Of several, it is the one that most rows hold."""
+    wanted = np.zeros(2**16, bool)
+    wanted[_tags(keys)] = True
+    likely = wanted.take(pool.tags).nonzero()[0]
+    likely = likely[pool.refs[likely].argsort(kind="stable")]
+    by_key = dict(zip(pool.keys[likely].tolist(), likely.tolist(), strict=True))
+    return np.array([by_key.get(key, -1) for key in np.frombuffer(keys, _KEY).tolist()], PAGE)
+
+
 def unpack(table: bytes) -> Pages:
     return np.frombuffer(table, PAGE)
 

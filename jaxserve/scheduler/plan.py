@@ -56,6 +56,7 @@ class Plan:
     new_pages: Int[np.ndarray, "changes 3"]  # row, place in its page table, page
     copies: tuple[tuple[int, int], ...] = ()  # source and target pages, to copy before the step; no page is both
     lookahead: Lookahead | None = None
+    heirs: tuple[tuple[int, int], ...] = ()  # a beam's row, and one that takes over its text; no row is both
 
     @property
     def num_seqs(self) -> int:

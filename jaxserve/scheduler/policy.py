@@ -1,13 +1,13 @@
 """Decides what runs next: a token for each decoding row first, then prompts in the order of their rank."""
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxserve.params import group_size, scores_prompt
-from jaxserve.scheduler import groups, pages
+from jaxserve.scheduler import groups, pages, window
 from jaxserve.scheduler.pages import KEY_BYTES, frozen
 from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Plan
-from jaxserve.scheduler.state import SEARCHING, TOKEN, VACANT, Draft, Job, State
+from jaxserve.scheduler.state import SEARCHING, TOKEN, VACANT, Draft, Fork, Job, Limits, State
 
 type Rows = Int[np.ndarray, " rows"]
 
@@ -27,15 +27,17 @@ def schedule(state: State) -> tuple[State, Plan]:
     columns = draft.columns
     if draft.groups:
         groups.release_followers(draft)
+    new_pages, crowded = _slide(draft) if draft.limits.window else ([], False)
     decoding, growing, short = _fit_decodes(draft)
     draft.pool, grown = pages.allocate(draft.pool, len(growing))
     for row, page in zip(growing.tolist(), grown.view(_PAGE_BYTES).tolist(), strict=True):
         draft.tables[row] += page
-    new_pages = [np.array([growing, columns.held[growing], grown], np.int64)]
+    new_pages.append(np.array([growing, columns.held[growing], grown], np.int64))
     columns.held[growing] += 1
 
-    chunks, admitted = _fit_prompts(draft, draft.limits.max_num_batched_tokens - len(decoding), admit=not short)
-    copies = _announce_forks(draft, admitted, new_pages) if draft.forks and (chunks or len(decoding)) else ()
+    budget = draft.limits.max_num_batched_tokens - len(decoding)
+    chunks, admitted = _fit_prompts(draft, budget, admit=not (short or crowded))
+    forks = _announce_forks(draft, admitted, new_pages) if draft.forks and (chunks or len(decoding)) else ()
     for admission in admitted:
         table = pages.unpack(draft.tables[admission.row])
         changes = np.empty((3, len(table)), np.int64)
@@ -65,21 +67,37 @@ def schedule(state: State) -> tuple[State, Plan]:
         tokens=frozen(np.concatenate(tokens)),
         admitted=tuple(admitted),
         new_pages=frozen(np.concatenate(new_pages, axis=1).T),
-        copies=copies,
+        copies=tuple(fork.copy for fork in forks if fork.copy) if forks else (),
+        heirs=tuple((fork.parent, fork.row) for fork in forks if fork.places is not None) if forks else (),
     )
 
 
-def _announce_forks(
-    draft: Draft, admitted: list[Admission], new_pages: list[np.ndarray]
-) -> tuple[tuple[int, int], ...]:
-    """Adds the forks to a plan's admissions and changes of pages, and gives its copies."""
+def _announce_forks(draft: Draft, admitted: list[Admission], new_pages: list[np.ndarray]) -> tuple[Fork, ...]:
+    """Adds the forks to a plan's admissions and changes of pages, and gives them."""
     forks, draft.forks = draft.forks, ()
-    for row, places, _ in forks:
+    for row, places, *_ in forks:
         if places is None:
             admitted.append(_admission(row, draft.job(row)))
         elif places:
             new_pages.append(np.array([[row] * len(places), places, pages.unpack(draft.tables[row]).take(places)]))
-    return tuple(fork.copy for fork in forks if fork.copy)
+    return forks
+
+
+def _slide(draft: Draft) -> tuple[list[np.ndarray], bool]:
+    """Moves each row's span on. Gives the changes of pages, and whether pages ran short."""
+    columns, short = draft.columns, False
+    window.drop(draft, window.started_rows(draft))
+    # A prompt mostly gets back as many pages as it dropped, but not those that it shared.
+    while (counts := window.lacking(draft)).sum() > len(draft.pool.free):
+        _preempt_last(draft, columns.promised + columns.ahead < columns.limit)
+        short = True
+    return window.refill(draft, counts), short
+
+
+def _preempt_last(draft: Draft, unfinished: Bool[np.ndarray, " rows"]) -> None:
+    row = int(_by_rank(draft, np.flatnonzero(unfinished))[-1])
+    draft.requeue(row, borrows=draft.job(row).borrows)
+    draft.num_preemptions += 1
 
 
 def _fit_decodes(draft: Draft) -> tuple[Rows, Rows, bool]:
@@ -98,9 +116,7 @@ def _fit_decodes(draft: Draft) -> tuple[Rows, Rows, bool]:
             # A row's last token is in flight. Waiting a step for its pages costs less than a recompute.
             growing = _by_rank(draft, growing)
             return np.setdiff1d(decoding, growing[free:]), growing[:free], True
-        row = int(_by_rank(draft, np.flatnonzero(unfinished))[-1])
-        draft.requeue(row, borrows=draft.job(row).borrows)
-        draft.num_preemptions += 1
+        _preempt_last(draft, unfinished)
         short = True
 
 
@@ -120,7 +136,7 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
             if draft.jobs[row] is not None or len(passed) == _MOST_PASSED:
                 admit = False
                 continue
-            hits = pages.lookup(draft.pool, _reusable_keys(draft, job), pages.unpack(job.guess))
+            hits = _lookup(draft, job)
             if _is_being_computed(draft, job, len(hits)):
                 passed.append(job._replace(guess=hits.tobytes()))
                 continue
@@ -134,6 +150,8 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
         else:
             break
         stop = columns.leads.item(row) - 1 if columns.leads[row] else columns.promised.item(row)
+        if draft.limits.window:
+            stop = min(stop, columns.held.item(row) * draft.limits.block_size)
         chunks[row] = min(stop - columns.computed.item(row), budget)
         budget -= chunks[row]
     if admitted or passed:
@@ -141,17 +159,23 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
     return chunks, admitted
 
 
-def _reusable_keys(draft: Draft, job: Job) -> bytes:
-    """Leaves one token uncached: its logits choose the next."""
-    return job.keys[KEY_BYTES : (_reusable_tokens(job) // draft.limits.block_size + 1) * KEY_BYTES]
+def _lookup(draft: Draft, job: Job) -> pages.Pages:
+    """The start of the job's table, as far as the prefix cache supplies it."""
+    keys = job.keys[KEY_BYTES : (_reusable_tokens(job, draft.limits) // draft.limits.block_size + 1) * KEY_BYTES]
+    return (
+        window.lookup(draft, keys) if draft.limits.window else pages.lookup(draft.pool, keys, pages.unpack(job.guess))
+    )
 
 
-def _reusable_tokens(job: Job) -> int:
-    """A prompt that is to be scored must be computed. A beam may lose any page past its prompt, so it shares none."""
+def _reusable_tokens(job: Job, limits: Limits) -> int:
+    """All but the last, whose logits choose the next. A prompt that is to be scored must be computed.
+
+    A beam may lose any page past its prompt, so it shares none. Nor does a leader, with a window.
+    """
     params = job.request.params
     if not job.borrows or (not job.output and scores_prompt(params)):
         return 0
-    return job.fork_at if params.use_beam_search else job.known - 1
+    return job.fork_at if params.use_beam_search or (job.followers and limits.window) else job.known - 1
 
 
 def _is_being_computed(draft: Draft, job: Job, hits: int) -> bool:
@@ -159,7 +183,7 @@ def _is_being_computed(draft: Draft, job: Job, hits: int) -> bool:
     columns, size = draft.columns, draft.limits.block_size
     count = hits + draft.limits.pages_for(WORTH_WAITING)
     key = job.keys[count * KEY_BYTES : (count + 1) * KEY_BYTES]
-    if not (key and count * size <= _reusable_tokens(job)):
+    if not (key and count * size <= _reusable_tokens(job, draft.limits)):
         return False
     rows = ((columns.filled < count) & (columns.known >= count * size)).nonzero()[0].tolist()
     # A row of a lower priority may be starved, and the job with it.
@@ -169,14 +193,15 @@ def _is_being_computed(draft: Draft, job: Job, hits: int) -> bool:
 
 
 def _admit(draft: Draft, job: Job, row: int, hits: pages.Pages) -> Admission | None:
-    """Gives each choice of the job a row, and pages for all the tokens that it has, if the policy finds room."""
-    params = job.request.params
-    if _pages_to_reserve(draft, job) - np.count_nonzero(draft.pool.refs[hits]) > len(draft.pool.free):
+    """Gives each choice of the job a row, and pages for its tokens up to a span, if the policy finds room."""
+    params, cached = job.request.params, len(hits) * draft.limits.block_size
+    behind, span = draft.limits.pages_behind(cached), draft.limits.span(group_size(params))
+    if not _has_room(draft, job, hits, behind, span):
         return None
     if job.followers and len(job.followers) >= np.count_nonzero(draft.columns.since == VACANT):
         return None
-    cached = len(hits) * draft.limits.block_size
-    _seat(draft, job._replace(followers=()) if job.followers else job, row, hits, cached)
+    _seat(draft, job._replace(followers=()) if job.followers else job, row, hits, cached, behind, behind + span)
+    draft.columns.span[row] = span
     draft.columns.computed[row] = cached
     draft.columns.filled[row] = draft.columns.sealed[row] = draft.columns.borrowed[row] = len(hits)
     if params.use_beam_search or group_size(params) > 1:
@@ -186,10 +211,15 @@ def _admit(draft: Draft, job: Job, row: int, hits: pages.Pages) -> Admission | N
 
 def _seat_followers(draft: Draft, job: Job, leader: int, cached: int) -> None:
     columns, rows = draft.columns, [leader]
-    prompt_pages = pages.unpack(draft.tables[leader])[: groups.shared_pages(job, draft.limits)]
+    shared, span = groups.shared_pages(job, draft.limits), columns.span.item(leader)
+    if draft.limits.window:  # they get the prompt's pages once it has been computed
+        prompt_pages, dropped = np.zeros(shared, pages.PAGE), shared
+    else:
+        prompt_pages, dropped = pages.unpack(draft.tables[leader])[:shared], 0
     for follower in job.followers:
         rows.append(int(columns.since.argmax()))
-        _seat(draft, follower, rows[-1], prompt_pages, cached)
+        _seat(draft, follower, rows[-1], prompt_pages, cached, dropped, draft.limits.pages_behind(job.fork_at) + span)
+        columns.span[rows[-1]] = span
         columns.computed[rows[-1]] = follower.known  # so it is idle
     columns.borrowed[rows], columns.beam[rows] = (
         columns.borrowed[leader],
@@ -201,9 +231,12 @@ def _seat_followers(draft: Draft, job: Job, leader: int, cached: int) -> None:
         groups.release_followers(draft)  # at once, if the cache has supplied the prompt
 
 
-def _seat(draft: Draft, job: Job, row: int, shared: pages.Pages, cached: int) -> None:
+def _seat(draft: Draft, job: Job, row: int, shared: pages.Pages, cached: int, dropped: int, most: int) -> None:
+    """Its table starts with `shared`, of which it does not hold the first `dropped`, and has at most `most` pages."""
     columns, known = draft.columns, job.known
-    draft.pool, fresh = pages.allocate(pages.share(draft.pool, shared), draft.limits.pages_for(known) - len(shared))
+    count = min(draft.limits.pages_for(known), most) - len(shared)
+    draft.pool, fresh = pages.allocate(pages.share(draft.pool, shared[dropped:]), count)
+    columns.dropped[row] = dropped
     draft.occupy(row, job, shared.tobytes() + fresh.tobytes())
     columns.cached[row] = cached if job.num_cached_tokens is None else job.num_cached_tokens
     columns.own_ends[row], columns.carried[row] = bool(job.request.params.stop_token_ids), job.carried
@@ -216,16 +249,21 @@ def _admission(row: int, job: Job) -> Admission:
     return Admission(row, job.request, np.frombuffer(job.prompt + job.output, TOKEN), job.choice, job.carried)
 
 
-def _pages_to_reserve(draft: Draft, job: Job) -> int:
-    """How many pages must be free for the job to be admitted, if it shares none with other requests."""
+def _has_room(draft: Draft, job: Job, hits: pages.Pages, behind: int, span: int) -> bool:
     columns, limits, count = draft.columns, draft.limits, len(job.followers)
     running, shared = columns.since != VACANT, count and count * groups.shared_pages(job, limits)
+    # The job takes no free page for a place that is behind its window, or whose page another row holds.
+    room = len(draft.pool.free) + behind + np.count_nonzero(draft.pool.refs[hits[behind:]]) + shared
     if limits.batch_scheduler_policy == "guaranteed_no_evict":
         # A request's last token is never computed, so it needs no slot.
-        owed = limits.pages_for(columns.limit - 1) - columns.held
-        return (count + 1) * limits.pages_for(job.limit - 1) - shared + int(owed[running].sum())
-    needed = sum([limits.pages_for(one.known) for one in (job, *job.followers)]) - shared
-    return needed + min(int(limits.num_pages * HEADROOM), int(np.count_nonzero(running)))
+        own, others = limits.pages_for(job.limit - 1), limits.pages_for(columns.limit - 1) * running
+        if limits.window and (count + 1) * min(own, span) + np.minimum(others, columns.span).sum() <= limits.num_pages:
+            return True  # every row could have its span at once, with nothing shared
+        return bool((count + 1) * own + (others - columns.held).sum() <= room)
+    needed = min(limits.pages_for(job.known), behind + span)
+    for follower in job.followers:
+        needed += min(limits.pages_for(follower.known), limits.pages_behind(job.fork_at) + span)
+    return bool(needed + min(int(limits.num_pages * HEADROOM), int(np.count_nonzero(running))) <= room)
 
 
 def _by_rank(draft: Draft, rows: Rows) -> Rows:

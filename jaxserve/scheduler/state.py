@@ -23,7 +23,7 @@ SEARCHING, OFFERED = 1, 2  # a beam before and after its step is committed
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """What a scheduler may use. But for `num_pages` and `eos_token_ids`, these are the engine's options."""
+    """What a scheduler may use. But for `num_pages`, `eos_token_ids` and `window`, these are the engine's options."""
 
     num_pages: int
     max_model_len: int
@@ -33,6 +33,7 @@ class Limits:
     enable_prefix_caching: bool = True
     batch_scheduler_policy: str = "max_utilization"
     eos_token_ids: Collection[int] = ()
+    window: int | None = None  # the most keys that a token sees in any layer. Pages behind it are freed
 
     def __post_init__(self) -> None:
         for name in ("num_pages", "max_model_len", "block_size", "max_num_batched_tokens"):
@@ -40,11 +41,37 @@ class Limits:
         checks.integer("max_num_seqs", self.max_num_seqs, 1, MOST_ROWS)
         checks.one_of("batch_scheduler_policy", self.batch_scheduler_policy, POLICIES)
         object.__setattr__(self, "eos_token_ids", tuple(self.eos_token_ids))
-        if self.max_model_len > (held := self.num_pages * self.block_size):
+        if self.window is not None:
+            checks.integer("window", self.window, 1)
+        if self.max_model_len > (held := self.num_pages * self.block_size) and not self.holds_windows(1):
             raise InvalidInputError(f"max_model_len is {self.max_model_len}, but the pages hold only {held} tokens")
 
     def pages_for[T: (int, np.ndarray)](self, tokens: T) -> T:
         return (tokens + self.block_size - 1) // self.block_size
+
+    def pages_behind[T: (int, np.ndarray)](self, position: T) -> T:
+        """How many leading pages are of no more use to a row whose next token has this position.
+
+        It keeps one token more than the window needs, since a draft head reads the state of the token before.
+        """
+        if self.window is None:
+            return position * 0
+        return (position - self.window) * (position > self.window) // self.block_size
+
+    def holds_windows(self, rows: int) -> bool:
+        """Whether that many rows can run side by side to any length."""
+        return self.window is not None and rows * window_pages(self.window, self.block_size) <= self.num_pages
+
+    def span(self, rows: int) -> int:
+        """The most pages that each row of a group of that many holds: a window and a chunk, if there is room."""
+        if self.window is None or not self.holds_windows(rows):
+            return self.num_pages
+        return min(window_pages(self.window + self.max_num_batched_tokens - 1, self.block_size), self.num_pages // rows)
+
+
+def window_pages(window: int, block_size: int) -> int:
+    """The fewest with which a row can go on for ever."""
+    return -(-window // block_size) + 1
 
 
 class Job(NamedTuple):
@@ -80,6 +107,7 @@ class Fork(NamedTuple):
     row: int
     places: tuple[int, ...] | None  # those of its table that changed; None if the row is new to the runner
     copy: tuple[int, int] | None
+    parent: int
 
 
 class Columns(NamedTuple):
@@ -96,7 +124,9 @@ class Columns(NamedTuple):
     cached: Int64[np.ndarray, " rows"]  # tokens that the prefix cache supplied when the request first ran
     borrowed: Int64[np.ndarray, " rows"]  # pages that it supplied this time
     own_ends: Int64[np.ndarray, " rows"]  # 1 if it has stop tokens beside the model's
-    held: Int64[np.ndarray, " rows"]  # pages
+    held: Int64[np.ndarray, " rows"]  # pages in its table
+    dropped: Int64[np.ndarray, " rows"]  # the leading ones of them that it has freed, as they are behind its window
+    span: Int64[np.ndarray, " rows"]  # the most that it may have beside those
     filled: Int64[np.ndarray, " rows"]  # pages that committed plans have filled
     sealed: Int64[np.ndarray, " rows"]  # those of them that have been offered to the prefix cache
     leads: Int64[np.ndarray, " rows"]  # the prompt's length, while the rest of its group waits for it; else 0
@@ -255,7 +285,7 @@ class Draft:
         """Frees the row and its pages at once: plans run in order, so one in flight is done before they are reused."""
         if self.columns.sealed[row] < self.columns.filled[row]:
             self.seal([row])
-        self.pool = pages.release(self.pool, pages.unpack(self.tables[row]))
+        self.pool = pages.release(self.pool, pages.unpack(self.tables[row])[self.columns.dropped.item(row) :])
         if self.groups and (name := self.names[row]) in self.groups:
             groups = {**self.groups, name: tuple(other for other in self.groups[name] if other != row)}
             self.groups = {name: rows for name, rows in groups.items() if rows}

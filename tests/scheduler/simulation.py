@@ -34,10 +34,10 @@ def request(request_id, prompt, max_tokens=4, **fields):
 
 
 class Device:
-    """Each slot holds the salt and the whole context that it was computed from."""
+    """Each slot holds the salt and the whole context that it was computed from. A step reads those in its window."""
 
     def __init__(self, limits):
-        self.size = limits.block_size
+        self.size, self.window = limits.block_size, limits.window or limits.max_model_len
         self.slots, self.table, self.last, self.requests = {}, {}, {}, {}
         self.choices, self.contexts = {}, {}
 
@@ -50,7 +50,10 @@ class Device:
         tokens, sampled = iter(plan.tokens.tolist()), []
         for row, start, count, samples in zip(plan.rows, plan.starts, plan.counts, plan.samples, strict=True):
             salt, context = self.requests[row].cache_salt, ()
-            for position in range(start + count):
+            if first := max(start - self.window, 0):
+                context = self.slots[self.table[row, first // self.size], first % self.size][1][:first]
+                assert len(context) == first, "a slot was computed for another position"
+            for position in range(first, start + count):
                 slot = self.table[row, position // self.size], position % self.size
                 if position >= start:
                     token = next(tokens)

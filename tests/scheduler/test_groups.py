@@ -18,14 +18,15 @@ from tests.scheduler.test_histories import check_budgets, check_pages_are_conser
 class History(Simulation):
     """Requests come, go and fork at random. A search picks its parents and tokens at random too."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, window=None):
         self.rng = rng = np.random.default_rng(seed)
         size = int(rng.choice([1, 2, 4, 7]))
         super().__init__(
             depth=int(rng.choice([0, 1, 1, 2])),
             block_size=size,
             max_model_len=28,
-            num_pages=int(rng.choice([28, 32, 44])) // size + 1,
+            window=window,
+            num_pages=int(rng.choice([16, 26, 44] if window else [28, 32, 44])) // size + 1,
             max_num_seqs=int(rng.choice([4, 9, 12])),
             max_num_batched_tokens=int(rng.choice([1, 3, 8, 8, 64, 64])),
             enable_prefix_caching=bool(rng.integers(4)),
@@ -109,10 +110,11 @@ class History(Simulation):
             self.seen["forks"] += 1
 
 
-def test_any_history_of_groups():
+@pytest.mark.parametrize(("windows", "count"), [([None], 90), ([1, 2, 5], 30)])
+def test_any_history_of_groups(windows, count):
     seen = collections.Counter()
-    for seed in range(90):
-        history = History(seed)
+    for seed in range(count):
+        history = History(seed, windows[seed % len(windows)])
         for action in history.rng.choice(["arrive", "leave", "step"], 50, p=[0.3, 0.08, 0.62]):
             getattr(history, action)()
         for _ in range(3000):
@@ -130,7 +132,7 @@ def test_any_history_of_groups():
                 else:
                     assert (got, history.finished[name, index]) == (output, reason)
         seen += history.seen + collections.Counter(preemptions=history.state.num_preemptions)
-    assert min(seen[kind] for kind in ("copies", "forks", "preemptions")) > 50
+    assert min(seen[kind] for kind in ("copies", "forks", "preemptions")) > (50 if windows == [None] else 10)
 
 
 def test_the_prompt_is_computed_and_held_once():

@@ -17,11 +17,14 @@ from tests.scheduler.simulation import EOS, Simulation, expected_output, request
 def histories(draw):
     size = draw(st.sampled_from([1, 2, 3, 4, 7, 16]))
     longest = draw(st.integers(2, 32))
+    window = draw(st.sampled_from([None, 3, None, 1, None, 8, None]))
+    least = -(-longest // size) if window is None else -(-min(window + size, longest) // size)
     simulation = {
+        "window": window,
         "depth": draw(st.sampled_from([1, 1, 1, 0, 2])),
         "block_size": size,
         "max_model_len": longest,
-        "num_pages": -(-longest // size) + draw(st.sampled_from([0, 1, 3, 8, 200])),
+        "num_pages": least + draw(st.sampled_from([0, 1, 3, 8, 200])),
         "max_num_seqs": draw(st.sampled_from([4, 8, 2, 1])),
         "max_num_batched_tokens": draw(st.sampled_from([8, 64, 3, 1])),
         "enable_prefix_caching": draw(st.sampled_from([True, True, False])),
@@ -52,11 +55,13 @@ def tails():
 
 
 def check_pages_are_conserved(state):
-    held = [page for table in state.tables for page in unpack(table)]
+    tables = zip(state.tables, state.columns.dropped, strict=True)
+    held = [page for table, dropped in tables for page in unpack(table)[dropped:]]
     holders = np.bincount(np.array(held, int), minlength=state.limits.num_pages)
     np.testing.assert_array_equal(state.pool.refs, holders)
     assert sorted(state.pool.free) == np.flatnonzero(holders == 0).tolist()
     assert state.columns.held.tolist() == [len(unpack(table)) for table in state.tables]
+    assert (state.columns.held - state.columns.dropped <= state.columns.span).all()
 
 
 def check_budgets(plan, limits):
@@ -71,12 +76,13 @@ def check_no_shared_page_is_written(simulation):
     for plan, _ in simulation.in_flight:
         for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
             if state.columns.since[row] <= plan.number:
-                written = list(unpack(state.tables[row])[start // size : (start + count - 1) // size + 1])
+                first = max(start // size, state.columns.dropped[row])
+                written = list(unpack(state.tables[row])[first : (start + count - 1) // size + 1])
                 assert (state.pool.refs[written] == 1).all()
                 assert not state.pool.tags[written].any()
 
 
-@settings(max_examples=300)
+@settings(max_examples=330)
 @given(histories(), st.sampled_from([1, 3, policy.WORTH_WAITING]))
 def test_any_history(history, worth_waiting):
     with mock.patch.object(policy, "WORTH_WAITING", worth_waiting):  # these prompts are too short to wait otherwise

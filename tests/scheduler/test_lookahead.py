@@ -42,11 +42,12 @@ class DraftingDevice(Device):
         return tokens, Verified(drafts, accepted)
 
 
-@settings(max_examples=60)
-@given(st.integers(0, 2**32), st.sampled_from(["max_utilization", "guaranteed_no_evict"]))
-def test_drafts_change_no_output_and_lose_no_page(seed, policy):
+@settings(max_examples=80)
+@given(st.integers(0, 2**32), st.sampled_from(["max_utilization", "guaranteed_no_evict"]), st.sampled_from([None, 3]))
+def test_drafts_change_no_output_and_lose_no_page(seed, policy, window):
     random = np.random.default_rng(seed)
     sizes = {"num_pages": 24, "block_size": 2, "max_model_len": 24, "max_num_seqs": 4, "max_num_batched_tokens": 6}
+    sizes |= {"num_pages": 10, "window": window} if window else {}
     limits = scheduler.Limits(**sizes, batch_scheduler_policy=policy, eos_token_ids=[EOS])
     requests = [
         request(str(name), random.integers(2, size=random.integers(1, 9)), int(random.integers(1, 20)), **fields)

@@ -34,6 +34,7 @@ _GPU_TOKENS, _CPU_TOKENS = (16, 64, 256, 1024, 4096), (2, 16, 64, 256)
 class _Drafter(Proposer):
     _shift: int  # how many entries fewer than tokens a row has
     _guess: Program
+    rereads = True
 
     def __init__(self, setup: Setup, tree: Tree) -> None:
         super().__init__(setup)
@@ -50,7 +51,7 @@ class _Drafter(Proposer):
         merges = setup.target.merge, setup.draft.merge
         self._feed = Program(feed, setup.store, donate=("cache", "states"), merges=merges, branches=tree.branches)
 
-    def attach(self, cache: Any, pools: Pools, hidden: Array, drafts: Drafts, **sizes: int) -> DraftingForward:
+    def attach(self, cache: Any, pools: Pools, hidden: Array, drafts: Drafts, **sizes: Any) -> DraftingForward:
         forward = super().attach(cache, pools, hidden, drafts, **sizes)
         self._table = np.zeros(forward.table.shape, np.int32)
         self._whole_pages = np.zeros(len(forward.history), bool)  # so a prefix hit need not be read again

@@ -42,6 +42,12 @@ class Trail(NamedTuple):
     history: Int32[Array, "pages page_size"]  # each token that the model has seen
     features: Float[Array, "pages page_size hidden"] | None
     last: Int32[Array, " max_rows"]  # the token after those
+    fixed_table: Int32[Array, "max_rows pages"] | None = None  # for `history`, if that is not in the cache's pages
+
+    @property
+    def texts(self) -> "Trail":
+        """For reading `history`."""
+        return self if self.fixed_table is None else self._replace(table=self.fixed_table)
 
     def at(self, pool: Any, rows: Array, positions: Array) -> Array:
         places, offsets = jnp.divmod(jnp.maximum(positions, 0), pool.shape[1])
@@ -49,11 +55,14 @@ class Trail(NamedTuple):
 
     def tokens(self, rows: Array, positions: Array, roots: Array) -> Array:
         """A row's last token, at position `roots`, also stands for any after it."""
-        return jnp.where(positions < roots, self.at(self.history, rows, positions), jnp.maximum(self.last[rows], 0))
+        return jnp.where(
+            positions < roots, self.texts.at(self.history, rows, positions), jnp.maximum(self.last[rows], 0)
+        )
 
 
 class DraftingForward(Forward):
     drafts: Drafts  # the next step's
+    keeps_every_text = True
 
     def __init__(
         self,
@@ -65,7 +74,7 @@ class DraftingForward(Forward):
         draft: Weights | None,
         run: Run,
         branches: bool,
-        **sizes: int,
+        **sizes: Any,
     ) -> None:
         super().__init__(weights, cache, store, hidden, **sizes)
         self._draft_arrays, self._branches = draft.arrays if draft else [], branches
@@ -75,7 +84,7 @@ class DraftingForward(Forward):
         self._compact = Program(_compact, store, donate=("pools", "history"))
 
     def trail(self, last: Array) -> Trail:
-        return Trail(self.table, self.history, self.pools.features, last)
+        return Trail(self.table, self.history, self.pools.features, last, self.fixed_table)
 
     def run(self, layout: Layout, packed: Int32[np.ndarray, " packed"], last: Int32[Array, " max_rows"]) -> Samples:
         self.cache, self.hidden, self.history, features, samples = self._step(layout, *self._arguments(last, packed))
@@ -94,7 +103,7 @@ class DraftingForward(Forward):
             yield Call(self._compact, None, self._compact_arguments(jax.ShapeDtypeStruct((2, len(last)), jnp.int32)))
 
     def _arguments(self, last: Array, packed: np.ndarray) -> tuple[Any, ...]:
-        state = self.cache, self.hidden, self.history, self.pools.features, self.table
+        state = self.cache, self.hidden, self.history, self.pools.features, self.table, self.fixed_table
         return self._arrays, self._draft_arrays, *state, last, packed, self.drafts
 
     def _compact_arguments(self, outcome: Any) -> tuple[Any, ...]:
@@ -110,6 +119,7 @@ def _drafting_step(
     history: Array,
     features: Array | None,
     table: Array,
+    fixed_table: Array | None,
     last: Array,
     packed: Array,
     drafts: Drafts,
@@ -125,11 +135,18 @@ def _drafting_step(
     if branches:
         indices = jnp.where(nodes.depths > 0, fields.sample_indices, layout.tokens)
         masks = jnp.full(layout.tokens, -1, jnp.int32).at[indices].set(nodes.masks, mode="drop")
-    batch = model_batch(fields, table, jnp.concatenate([last, drafts.proposed]), cache.page_size, masks)
+    lasts, page_size = jnp.concatenate([last, drafts.proposed]), cache.page_size
+    batch = model_batch(fields, table, lasts, page_size, masks)
     states, kept, cache = run(merge(arrays), merge_draft(draft_arrays), batch, cache)
-    slots = jnp.divmod(jnp.where(batch.slots < 0, history.size, batch.slots), cache.page_size)
+
+    def split(slots: Array, num_pages: int) -> tuple[Array, Array]:
+        return jnp.divmod(jnp.where(slots < 0, num_pages * page_size, slots), page_size)
+
+    slots = split(batch.slots, cache.num_pages)
     if features is not None:
         features = features.at[slots].set(kept, mode="drop")
+    if fixed_table is not None:
+        slots = split(model_batch(fields, fixed_table, lasts, page_size).slots, len(history))
     samples = Samples(fields.sample_rows, batch.positions[fields.sample_indices] + 1)
     return (
         cache,

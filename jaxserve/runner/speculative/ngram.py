@@ -32,7 +32,7 @@ def _look_up(size: int, trail: Trail, drafts: Drafts, *, least: int, most: int) 
     nodes = Nodes(*drafts.nodes)
     roots, places = nodes.root_positions(drafts.ahead), nodes.roots[:size]
     rows, ends = nodes.rows[places], roots[places, None]
-    text = trail.history[trail.table[rows]].reshape(size, -1)
+    text = trail.history[trail.texts.table[rows]].reshape(size, -1)
     index = jnp.arange(width := text.shape[1])
     suffix = trail.tokens(rows[:, None], ends - jnp.arange(most), ends)
     padded, matching, lengths = (

@@ -47,6 +47,7 @@ class Proposer(abc.ABC):
     forward: DraftingForward
     level_cost = 0.0  # the share of a step that proposing one depth takes
     whole = False  # whether it needs all of its tree
+    rereads = False  # whether it may go back to any page of a row, so that none can be freed behind a window
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -63,7 +64,7 @@ class Proposer(abc.ABC):
         for program, variant, arguments in self.calls(drafts):
             program(variant, *arguments)
 
-    def attach(self, cache: Any, pools: Pools, hidden: Array, drafts: Drafts, **sizes: int) -> DraftingForward:
+    def attach(self, cache: Any, pools: Pools, hidden: Array, drafts: Drafts, **sizes: Any) -> DraftingForward:
         setup = self._setup
         self.forward = DraftingForward(
             setup.target,
