@@ -62,11 +62,10 @@ def test_bans_and_beams_read_the_text_behind_the_window(llm):
 def test_drafts_come_from_behind_the_window_after_a_prefix_hit_too(llm):
     """The bias makes the model say 7 for ever. Only the prompt's start shows what follows 9 and 7."""
     prompt = [9, 7, 7, 7, *range(300, 361), 9]
-    outputs = [llm.generate([prompt], greedy(4, logit_bias={7: 100}))[0] for _ in range(2)]
-    assert [(result.num_cached_tokens, result.outputs[0].num_accepted_tokens) for result in outputs] == [
-        (0, 2),
-        (64, 2),
-    ]
+    for cached in (0, 64):
+        llm.generate([[5] * 4], greedy(1))  # overwrites that start in the row
+        (result,) = llm.generate([prompt], greedy(4, logit_bias={7: 100}))
+        assert (result.num_cached_tokens, result.outputs[0].num_accepted_tokens) == (cached, 2)
 
 
 def test_the_option_gives_any_model_a_window(tmp_path):
