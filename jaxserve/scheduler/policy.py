@@ -32,8 +32,8 @@ def schedule(state: State) -> tuple[State, Plan]:
     draft.pool, grown = pages.allocate(draft.pool, len(growing))
     for row, page in zip(growing.tolist(), grown.view(_PAGE_BYTES).tolist(), strict=True):
         draft.tables[row] += page
-    new_pages.append(np.array([growing, columns.held[growing], grown], np.int64))
-    columns.held[growing] += 1
+    new_pages.append(np.array([growing, places := columns.held[growing], grown], np.int64))
+    columns.held[growing] = places + 1
 
     budget = draft.limits.max_num_batched_tokens - len(decoding)
     chunks, admitted = _fit_prompts(draft, budget, admit=not (short or crowded))
@@ -51,7 +51,7 @@ def schedule(state: State) -> tuple[State, Plan]:
     tokens = [columns.last[decoding]]
     tokens[0][(columns.promised > columns.known)[decoding]] = IN_FLIGHT
     for row, count in chunks.items():
-        start = int(columns.computed[row])
+        start = columns.computed.item(row)
         tokens.append(np.frombuffer(draft.tokens(row, start, start + count), TOKEN))
     ends, promised = starts + counts, columns.promised[rows]
     samples = ends == promised
@@ -251,19 +251,20 @@ def _admission(row: int, job: Job) -> Admission:
 
 def _has_room(draft: Draft, job: Job, hits: pages.Pages, behind: int, span: int) -> bool:
     columns, limits, count = draft.columns, draft.limits, len(job.followers)
-    running, shared = columns.since != VACANT, count and count * groups.shared_pages(job, limits)
+    shared = count and count * groups.shared_pages(job, limits)
     # The job takes no free page for a place that is behind its window, or whose page another row holds.
-    room = len(draft.pool.free) + behind + np.count_nonzero(draft.pool.refs[hits[behind:]]) + shared
+    room = len(draft.pool.free) + behind + int(np.count_nonzero(draft.pool.refs.take(hits[behind:]))) + shared
     if limits.batch_scheduler_policy == "guaranteed_no_evict":
         # A request's last token is never computed, so it needs no slot.
-        own, others = limits.pages_for(job.limit - 1), limits.pages_for(columns.limit - 1) * running
+        own, others = limits.pages_for(job.limit - 1), limits.pages_for(columns.limit - 1).clip(0)
         if limits.window and (count + 1) * min(own, span) + np.minimum(others, columns.span).sum() <= limits.num_pages:
             return True  # every row could have its span at once, with nothing shared
         return bool((count + 1) * own + (others - columns.held).sum() <= room)
     needed = min(limits.pages_for(job.known), behind + span)
     for follower in job.followers:
         needed += min(limits.pages_for(follower.known), limits.pages_behind(job.fork_at) + span)
-    return bool(needed + min(int(limits.num_pages * HEADROOM), int(np.count_nonzero(running))) <= room)
+    running = int(np.count_nonzero(columns.limit))  # a vacant row's is 0
+    return needed + min(int(limits.num_pages * HEADROOM), running) <= room
 
 
 def _by_rank(draft: Draft, rows: Rows) -> Rows:
