@@ -57,7 +57,7 @@ def _logit_rows(job: Job, info: EngineInfo) -> int:
 def _job(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) -> Job:
     habits, vocab_size = model.habits, info.vocab_size
     prompt = _prompt(model, row, info, tokenizer)
-    max_tokens = _max_tokens(model, row, len(prompt))
+    max_tokens = checks.integer("max_tokens", row.get("max_tokens", _LLMAPI_MAX_TOKENS), 1)
     beams = checks.integer("beam_width", row.get("beam_width", 1), 1, habits.max_beam_width)
     settings: dict[str, Any] = {
         "max_tokens": max_tokens,
@@ -109,19 +109,6 @@ def _prompt(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | Non
     checks.integer("the length of input_ids", len(ids), 1, info.max_model_len - 1)
     checks.token_ids("each of input_ids", prompt := ids.tolist(), info.vocab_size)
     return prompt
-
-
-def _max_tokens(model: Model, row: Row, prompt_length: int) -> int:
-    """Attention has no window here, so an output ends where the window would start to slide."""
-    wanted = checks.integer("max_tokens", row.get("max_tokens", _LLMAPI_MAX_TOKENS), 1)
-    if (window := model.habits.max_attention_window_size) is None:
-        return wanted
-    if prompt_length > window:
-        raise InvalidInputError(
-            f"the prompt has {prompt_length} tokens, but max_attention_window_size is {window}, and jaxserve has no "
-            "sliding window: remove that parameter to attend to the whole text"
-        )
-    return min(wanted, window + 1 - prompt_length)
 
 
 def _penalties(row: Row) -> dict[str, Any]:

@@ -38,7 +38,6 @@ class Habits:
     normalize_log_probs: bool = True
     max_beam_width: int = MAX_BEAMS
     decoding_mode: str = "auto"
-    max_attention_window_size: int | None = None
     priority_levels: int = 0
     default_priority_level: int = 0
 

@@ -126,7 +126,6 @@ def _habits(settings: Settings, role: Role) -> Habits:
         normalize_log_probs=settings.switch("normalize_log_probs", True),
         max_beam_width=min(settings.integer("max_beam_width") or 1, MAX_BEAMS),
         decoding_mode=settings.choice("decoding_mode", _DECODING_MODES) or "auto",
-        max_attention_window_size=min(settings.integers("max_attention_window_size"), default=None),
         priority_levels=settings.integer("priority_levels") or 0,
         default_priority_level=settings.integer("default_priority_level") or 0,
     )

@@ -42,6 +42,8 @@ def plan_startup(path: str, model: str | None, given: dict[str, Any]) -> Startup
         options |= {"tokenizer": main.text("tokenizer"), "revision": main.text("revision")}
     if "speculative_config" not in given:
         options["speculative_config"] = _speculation(repository, startup)
+    if "max_attention_window_size" not in given:
+        options["max_attention_window_size"] = _window(main)
     if "kv_cache_tokens" in given:
         options.pop("kv_cache_free_gpu_mem_fraction")
     startup.options = {name: value for name, value in options.items() if value is not None} | given
@@ -51,8 +53,6 @@ def plan_startup(path: str, model: str | None, given: dict[str, Any]) -> Startup
     sizes = [main.integer(f"{kind}_parallel_size") or 1 for kind in ("tensor", "pipeline")]
     if len(devices) > 1 or max(sizes) > 1:
         startup.notes.append("It asks for several GPUs, and a server uses one: the first")
-    if window := repository.main.habits.max_attention_window_size:
-        startup.notes.append(f"There is no sliding window, so its calls end at max_attention_window_size, {window}")
     served = [repository.settings[name] for name in repository.catalogue.models]
     if names := [one.name for one in served if one.has_code]:
         startup.notes.append(f"No model.py is run, so changes to these have no effect: {', '.join(names)}")
@@ -103,6 +103,16 @@ def _engine_options(main: Settings, beams: int, notes: list[str]) -> dict[str, A
         "max_model_len": main.integer("max_seq_len", 2),
         "max_num_batched_tokens": main.integer("max_num_tokens"),
     }
+
+
+def _window(main: Settings) -> int | None:
+    sizes = sorted(set(main.integers("max_attention_window_size")))
+    if len(sizes) > 1:
+        raise InvalidInputError(
+            f"max_attention_window_size gives layers windows from {sizes[0]} to {sizes[-1]} tokens, and jaxserve takes "
+            "one size for all: name it with --max-attention-window-size. A model's own narrower windows still hold"
+        )
+    return sizes[0] if sizes else None
 
 
 def _speculation(repository: Repository, startup: Startup) -> dict[str, Any] | None:

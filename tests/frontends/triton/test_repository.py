@@ -217,11 +217,20 @@ def test_a_bias_that_bans_most_tokens_allows_the_rest():
         words.bias_settings(None, {"embedding_bias": np.ones(9000)}, 9000)
 
 
+def test_the_attention_window_is_the_engines_if_all_layers_have_one_size(tmp_path):
+    for name, sizes in {"one": 40, "same": "40,40", "mixed": "40,80"}.items():
+        write_repository(tmp_path / name, "/weights", max_attention_window_size=sizes)
+    assert [planned(tmp_path / name).options["max_attention_window_size"] for name in ("one", "same")] == [40, 40]
+    with pytest.raises(ValueError, match="windows from 40 to 80 tokens"):
+        planned(tmp_path / "mixed")
+    assert planned(tmp_path / "mixed", max_attention_window_size=80).options["max_attention_window_size"] == 80
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """The fake engine, started with no MODEL."""
     weights, path = write_tokenizer(tmp_path_factory.mktemp("weights")), tmp_path_factory.mktemp("models")
-    write_repository(path, weights, exclude_input_in_output="true", max_attention_window_size=40, gpu_device_ids=1)
+    write_repository(path, weights, exclude_input_in_output="true", gpu_device_ids=1)
     write_model(path, "whole", made.ENGINE, gpt_model_path="/engines/llama")
     write_model(path, "whole_chain", made.ensemble("whole"))
     write_model(path, "mistral", made.ENGINE, gpt_model_path="/engines/mistral")
@@ -257,7 +266,7 @@ def test_an_ensembles_own_names_and_each_models_parameters_hold(server):
     parts = streamed(server, "script", text_input=" the of", max_tokens=3, stream=True)
     assert [texts(one) for one in parts] == [[" the"], [" the of"], [" the of the"]]
     assert infer(server, "whole", **IDS, return_log_probs=True)["cum_log_probs"].dtype == np.float16
-    assert streamed(server, "llama", **IDS | {"request_output_len": 99})[0]["sequence_length"].item() == 38
+    assert streamed(server, "llama", **IDS | {"request_output_len": 99})[0]["sequence_length"].item() == 99
     passed = infer(server, "join", TOKENS_BATCH=[[68]], SEQUENCE_LENGTH=[1], CUM_LOG_PROBS=[-2.5])
     assert texts(passed, "OUTPUT") == ["A"] and passed["OUT_CUM_LOG_PROBS"].tolist() == [[-2.5]]
 
@@ -270,7 +279,6 @@ def test_an_ensembles_own_names_and_each_models_parameters_hold(server):
         ("whole", {"own_knob": 2}, "the code of model 'whole' is not run"),
         ("whole", {"lora_task_id": 2}, "no LoRA adapters"),
         ("whole", {name: np.ones((9, 1), np.int32) for name in IDS}, "batch size must be an integer from 1 to 8"),
-        ("llama", {"input_ids": [5] * 41, "input_lengths": 41}, "max_attention_window_size is 40"),
     ],
 )
 def test_a_call_past_its_models_configuration_is_refused(server, model, values, cause):
