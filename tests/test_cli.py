@@ -97,7 +97,7 @@ def test_ctrl_c_stops_cleanly(model):
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, arguments, named):
-    done = run(arguments[0], tmp_path, *arguments[1:])
+    done = run(arguments[0], tmp_path, *arguments[1:], fake=arguments[0] != "serve")  # the fake needs no tokenizer
     (line,) = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (1, "")
     assert line.startswith("error: ") and named in line

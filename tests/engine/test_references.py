@@ -28,14 +28,8 @@ def model(request, tiny_folder):
     return {"tiny": tiny_folder, "smollm2": SMOLLM}[request.param], load_reference(request.param)
 
 
-def test_greedy_output_equals_transformers(model):
-    name, reference = model
-    with LLM(name, dtype="float32", kv_cache_tokens=4096, max_num_seqs=8, max_num_batched_tokens=32) as llm:
-        assert_equals_transformers(llm, reference["cases"])
-        chat = reference["chat"]
-        (reply,) = llm.chat(chat["messages"], GREEDY)
-    assert reply.prompt_token_ids == chat["prompt_token_ids"]
-    assert (reply.outputs[0].token_ids, reply.outputs[0].text) == (chat["token_ids"], chat["text"])
+def test_greedy_output_equals_transformers(tiny_llm):
+    assert_equals_transformers(tiny_llm, load_reference("tiny")["cases"])
 
 
 def test_preemption_small_chunks_and_prefix_hits_change_nothing(model):
@@ -43,7 +37,11 @@ def test_preemption_small_chunks_and_prefix_hits_change_nothing(model):
     longest = max(len(case["prompt_token_ids"]) for case in reference["cases"])
     with LLM(name, dtype="float32", kv_cache_tokens=longest + 40, block_size=8, max_num_batched_tokens=8) as llm:
         results = assert_equals_transformers(llm, reference["cases"])
+        chat = reference["chat"]
+        (reply,) = llm.chat(chat["messages"], GREEDY)
         stats = llm._engine.stats()
+    assert reply.prompt_token_ids == chat["prompt_token_ids"]
+    assert (reply.outputs[0].token_ids, reply.outputs[0].text) == (chat["token_ids"], chat["text"])
     assert stats.preemptions > 0
     assert max(result.num_cached_tokens for result in results) >= 48
     assert stats.free_pages == stats.total_pages
