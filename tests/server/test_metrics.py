@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from jaxserve.metrics import gpu
 from jaxserve.metrics.exposition import Page
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
-from tests.server.harness import ask, eventually
+from tests.server.harness import ask, eventually, tokens
 
 LABELS = '{engine="0",model_name="tiny"}'
 ENDED = 'vllm:request_success_total{{engine="0",finished_reason="{}",model_name="tiny"}}'
@@ -67,18 +67,21 @@ def test_every_front_end_shows_all_requests_under_all_names(tiny_server):
 
 
 def test_the_load_is_shown_and_a_request_that_waits_has_queue_time(tiny_server):
-    before = tiny_server.metrics()
-    streams = [tiny_server.stub.GenerateStream(ask(max_tokens=400, ignore_eos=True, seed=seed)) for seed in range(5)]
-    load = eventually(
-        lambda: (now := tiny_server.metrics())["tgi_queue_size"] == 1 and now["tgi_batch_current_size"] and now
-    )
+    def while_crowded():
+        """Five requests for four rows. Gives nothing if they end between two readings."""
+        before, seen = tiny_server.metrics(), None
+        calls = [tiny_server.stub.Generate.future(ask(max_tokens=400, ignore_eos=True, seed=seed)) for seed in range(5)]
+        while not (seen or any(call.done() for call in calls)):
+            now = tiny_server.metrics()
+            seen = now["tgi_queue_size"] == 1 and now["tgi_batch_current_size"] == 4 and now
+        assert len(tokens(call.result() for call in calls)) == 2000
+        return seen and (seen, since(tiny_server, before))
+
+    load, grown = eventually(while_crowded)
     active = 'nv_trt_llm_request_metrics{model="tensorrt_llm",request_type="active",version="1"}'
     assert load[f"vllm:num_requests_running{LABELS}"] == load["tgi_batch_current_size"] == load[active] == 4
     assert load[f"vllm:num_requests_waiting{LABELS}"] == load[f"nv_inference_pending_request_count{{{MODEL}}}"] == 1
     assert load[f"vllm:kv_cache_usage_perc{LABELS}"] == load["tgi_batch_current_max_tokens"] / 2048 > 0
-    for stream in streams:
-        list(stream)
-    grown = since(tiny_server, before)
     assert grown["tgi_request_queue_duration_sum"] > 0.5 * grown["tgi_request_inference_duration_sum"] / 5
     assert grown[f"vllm:kv_cache_usage_perc{LABELS}"] == grown[active] == 0
 
