@@ -3,12 +3,16 @@
 import functools
 import importlib.util
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
 # Tests start engines and servers side by side, so no process may claim the card for itself.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# A shell starts a background job with Ctrl-C ignored, and every process that a test interrupts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

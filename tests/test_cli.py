@@ -76,9 +76,12 @@ def test_ctrl_c_stops_cleanly(model):
     command = [*COMMAND, "generate", model, "a", f"--seed={HOLD}", "--no-skip-special-tokens"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment(fake=True), **pipes) as process:
-        assert process.stdout.read(3) == b"<s>"
-        process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=PATIENCE) == (b"\n", b"")
+        try:
+            assert process.stdout.read(3) == b"<s>"
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=PATIENCE) == (b"\n", b"")
+        finally:
+            process.kill()
     assert process.returncode == 130
 
 

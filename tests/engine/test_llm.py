@@ -146,12 +146,8 @@ def test_ctrl_c_frees_the_requests_and_keeps_the_engine(tiny_llm, monkeypatch):
         return launch(plan)
 
     monkeypatch.setattr(runner, "launch", interrupted)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            tiny_llm.generate([IDS] * 30, SamplingParams(max_tokens=400, ignore_eos=True))
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        tiny_llm.generate([IDS] * 30, SamplingParams(max_tokens=400, ignore_eos=True))
     stats = tiny_llm._engine.stats()
     assert (stats.free_pages, stats.waiting_requests) == (stats.total_pages, 0)
     assert tokens(tiny_llm.generate(IDS, GREEDY)) == [CASE["token_ids"][:4]]
