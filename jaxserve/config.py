@@ -12,6 +12,7 @@ from jaxserve.params import MAX_PROCESSORS
 
 POLICIES = ("max_utilization", "guaranteed_no_evict")
 QUANTIZATIONS = ("fp8", "fp8_static", "int8", "int4", "int4_g128")
+MOST_LORAS, MOST_LORA_RANK = 64, 256
 MOST_ROWS = 2**16 - 1  # a page's references are counted in 16 bits
 
 
@@ -43,6 +44,7 @@ class EngineOptions:
     max_attention_window_size: int | None = option(
         None, "Most tokens that a token attends to, its own included. Default: as the model was trained."
     )
+    sink_token_length: int = option(0, "Leading tokens that stay in sight beside max_attention_window_size's.")
     max_num_seqs: int | None = option(None, "Most requests running at once. Default: 256 on a GPU, 32 on a CPU.")
     max_num_batched_tokens: int | None = option(None, "Most tokens in a step. Default: 2048 on a GPU, 256 on a CPU.")
     block_size: int = option(16, "Tokens in a page of the cache.")
@@ -56,6 +58,11 @@ class EngineOptions:
     kv_cache_dtype: str = option(
         "auto", "auto: the model's type. fp8_e4m3 (or fp8) and fp8_e5m2 hold twice the tokens."
     )
+    cross_kv_cache_fraction: float | None = option(
+        None,
+        "With an encoder-decoder model, the share of the cache for the encoder's outputs. Default: 0.5.",
+    )
+    gpu_weights_percent: float = option(1.0, "The fraction of the layers that stays on the GPU. The rest is streamed.")
     attention_backend: str = option("auto", "The kernels: hopper, ampere or xla. auto: the best for the card.")
     enable_prefix_caching: bool = option(True, "Reuse the cached pages of earlier prompts that start the same way.")
     batch_scheduler_policy: str = option(
@@ -63,6 +70,13 @@ class EngineOptions:
     )
     compile_cache_dir: str | None = option(None, "A folder to keep compiled programs in, for a quicker next start.")
     max_queued_requests: int = option(4096, "Most requests waiting to run. A server or AsyncLLM refuses more.")
+    enable_lora: bool = option(False, "Keep slots for adapters, even with no lora_modules.")
+    lora_modules: Any = field(default=None, metadata={"help": "NAME=PATH of a PEFT adapter."})  # then a dict
+    max_loras: int = option(8, "Slots on the device: most adapters in one step.")
+    max_lora_rank: int = option(16, "The highest rank of an adapter.")
+    max_cpu_loras: int | None = option(None, "Most adapters kept in host memory. Default: four for each slot.")
+    max_num_images: int | None = option(None, "Most images in a prompt. Default: 8.")
+    max_prompt_embedding_table_size: int = option(0, "Most rows of a request's soft prompt. 0 takes none.")
     # Once checked, a mapping from name to function or "module:function". Only strings reach a server's processes.
     logits_processors: Any = field(default=None, metadata={"help": "MODULE:FUNCTION of a logits processor."})
     speculative_config: Any = field(
@@ -75,6 +89,13 @@ class EngineOptions:
                 "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True
             ),
             "block_size": checks.integer("block_size", self.block_size, 1),
+            "sink_token_length": checks.integer("sink_token_length", self.sink_token_length, 0),
+            "gpu_weights_percent": checks.number("gpu_weights_percent", self.gpu_weights_percent, 0, 1),
+            "max_loras": checks.integer("max_loras", self.max_loras, 1, MOST_LORAS),
+            "max_lora_rank": checks.integer("max_lora_rank", self.max_lora_rank, 1, MOST_LORA_RANK),
+            "max_prompt_embedding_table_size": checks.integer(
+                "max_prompt_embedding_table_size", self.max_prompt_embedding_table_size, 0
+            ),
             "max_queued_requests": checks.integer("max_queued_requests", self.max_queued_requests, 1),
         }
         for name in ("model", "tokenizer", "download_dir", "compile_cache_dir"):
@@ -86,15 +107,20 @@ class EngineOptions:
             "max_num_seqs": 1,
             "max_num_batched_tokens": 1,
             "kv_cache_tokens": 1,
+            "max_cpu_loras": 1,
+            "max_num_images": 0,
         }.items():
             if (value := getattr(self, name)) is not None:
                 plain[name] = checks.integer(
                     name, value, low, MOST_ROWS if name == "max_num_seqs" else checks.INT32_MAX
                 )
-        if (fraction := getattr(self, name := "kv_cache_free_gpu_mem_fraction")) is not None:
-            plain[name] = checks.number(name, fraction, 0, 1, above_low=True)
-        for name in ("skip_tokenizer_init", "trust_remote_code", "enable_prefix_caching"):
+        for name in ("kv_cache_free_gpu_mem_fraction", "cross_kv_cache_fraction"):
+            if (fraction := getattr(self, name)) is not None:
+                plain[name] = checks.number(name, fraction, 0, 1, above_low=True)
+        for name in ("skip_tokenizer_init", "trust_remote_code", "enable_prefix_caching", "enable_lora"):
             plain[name] = checks.boolean(name, getattr(self, name))
+        if self.lora_modules:
+            plain["enable_lora"] = True
         if self.logits_processors is not None:
             plain["logits_processors"] = _named_processors(self.logits_processors)
         if self.speculative_config is not None:
@@ -141,6 +167,19 @@ def engine_options(model: str | os.PathLike[str], keywords: dict[str, Any]) -> E
 
 
 @dataclass(frozen=True, kw_only=True)
+class EncoderInfo:
+    """What a model's encoder takes. It is all that turning a prompt into `Media` needs, so that needs no JAX."""
+
+    kind: str  # the checkpoint's model_type
+    cross: bool  # the decoder attends across to the output; else that takes the place of tokens in the prompt
+    dtype: str  # of a `Media`'s array
+    shape: tuple[int, ...]  # the same. If `ragged`, an array may be shorter in its first axis
+    length: int  # tokens of output for an input of that shape; if `ragged`, one for each entry of that axis
+    ragged: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # JSON, for the kind's module in `jaxserve.media`
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineInfo:
     """What a started engine serves, with every default resolved."""
 
@@ -160,6 +199,14 @@ class EngineInfo:
     speculative_method: str | None = None
     max_draft_tokens: int = speculation.MAX_DRAFTS  # that may come with a request
     logits_processors: tuple[str, ...] = ()
+    sink_token_length: int = 0
+    max_loras: int = 0  # 0 if it takes no adapters
+    max_lora_rank: int = 0
+    hidden_size: int = 0
+    encoder: EncoderInfo | None = None
+    encoder_pages: int = 0  # of `block_size` tokens. All of a request's media must fit, each in pages of its own
+    max_num_images: int = 0
+    max_prompt_embedding_table_size: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out of it, as plain values."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -21,6 +22,28 @@ def end_ids(params: SamplingParams, eos_token_ids: Iterable[int]) -> frozenset[i
     return frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else eos_token_ids)
 
 
+class Media(msgspec.Struct, frozen=True, array_like=True):
+    """One input of a model's encoder: a tile of an image, a soft prompt, a clip of speech or an encoder's prompt."""
+
+    digest: bytes  # 16 bytes, of all that decides the encoder's output
+    data: bytes  # an array, in C order
+    dtype: str
+    shape: tuple[int, ...]
+    length: int  # of the encoder's output, in tokens
+    start: int | None = None  # where that output stands in the prompt; None if the decoder attends across to it
+    encoded: bool = False  # `data` is that output already, as a soft prompt is
+
+    @classmethod
+    def of(cls, array: np.ndarray, *, length: int, start: int | None = None, encoded: bool = False) -> "Media":
+        data = array.tobytes()
+        digest = hashlib.blake2b(repr((array.dtype.name, array.shape, length, encoded)).encode(), digest_size=16)
+        digest.update(data)
+        return cls(digest.digest(), data, array.dtype.name, array.shape, length, start, encoded)
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One prompt to continue. Every protocol becomes this."""
@@ -31,6 +54,8 @@ class Request:
     priority: int = 0  # lower runs first
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     grammar: str | None = None  # what guides it, in llguidance's form
+    adapter: str | None = None  # its name on the way to the engine; from there on, the digest of its content
+    media: tuple[Media, ...] = ()  # in the prompt's order
 
 
 class Detail(msgspec.Struct, array_like=True, gc=False):

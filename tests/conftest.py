@@ -52,8 +52,10 @@ NEEDS = {
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("slow") and "slow" not in config.getoption("markexpr"):
+            item.add_marker(pytest.mark.skip(reason="runs with `-m slow`"))
         if item.get_closest_marker("hopper"):
             item.add_marker(pytest.mark.gpu)  # so that `-m gpu` selects it
 

@@ -33,7 +33,7 @@ from jaxserve.engine.loop import (
 )
 from jaxserve.engine.progress import Progress
 from jaxserve.engine.transcript import Transcript
-from jaxserve.errors import EngineStoppedError, InvalidInputError, OverloadedError
+from jaxserve.errors import EngineStoppedError, OverloadedError
 from jaxserve.params import MAX_LOGPROBS, guide_field
 from jaxserve.request import Event, Request, RequestOutput, SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
@@ -236,14 +236,8 @@ class EngineClient:
         """Like `open`, for the assistant's next turn."""
 
         def check() -> tuple[Request, Transcript]:
-            limit = intake.text_limit(self.info, params)
-            ids = intake.require(self.tokenizer, "messages").encode_chat(messages, max_model_len=limit)
-            if limit and len(ids) >= limit:  # intake would blame a field that the caller never gave
-                raise InvalidInputError(
-                    f"messages have {len(ids)} tokens, but at most {limit - 1} fit: "
-                    f"max_model_len is {limit}, the output included"
-                )
-            return self._check({"prompt_token_ids": ids, "cache_salt": cache_salt}, params, request_id, priority)
+            prompt = intake.chat_prompt(self.info, self.tokenizer, messages, params)
+            return self._check(prompt | {"cache_salt": cache_salt}, params, request_id, priority)
 
         return self._submit(time.monotonic(), *await self.prepare(check, _texts(messages, params)))
 

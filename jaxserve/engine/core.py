@@ -22,6 +22,7 @@ from jaxserve.runner.programs import compiles_so_far
 from jaxserve.runner.step import Runner
 from jaxserve.scheduler import groups, lookahead
 from jaxserve.scheduler.plan import Plan
+from jaxserve.scheduler.state import limits_of
 from jaxserve.scheduler.step import commit_scored, submit_any
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -47,16 +48,10 @@ class Engine:
         if warm and tokenizer:
             self._grammars.vocabulary().exception()  # waits; a fault is for guided requests to report
         self._state = scheduler.initial_state(
-            scheduler.Limits(
-                num_pages=info.kv_cache_tokens // info.block_size,
-                max_model_len=info.max_model_len,
-                block_size=info.block_size,
-                max_num_seqs=info.max_num_seqs,
-                max_num_batched_tokens=info.max_num_batched_tokens,
+            limits_of(
+                info,
                 enable_prefix_caching=options.enable_prefix_caching,
                 batch_scheduler_policy=options.batch_scheduler_policy,
-                eos_token_ids=info.eos_token_ids,
-                window=info.window,
             )
         )
         types = info.dtype + (f" with {info.quantization} weights" if info.quantization else "")

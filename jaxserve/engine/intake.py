@@ -13,8 +13,8 @@ from jaxserve.config import EngineInfo, EngineOptions
 from jaxserve.errors import InvalidInputError
 from jaxserve.params import MAX_OFFERS, SamplingParams, group_size, guide_field
 from jaxserve.request import MAX_LOGITS_BYTES, Request, end_ids
-from jaxserve.scheduler import Limits
 from jaxserve.scheduler.groups import length_limit
+from jaxserve.scheduler.state import limits_of
 from jaxserve.text import grammar
 from jaxserve.text.grammar_text import text_matcher
 from jaxserve.text.tokenizer import Tokenizer, load_tokenizer
@@ -46,6 +46,7 @@ def make_request(
     *,
     request_id: str,
     priority: int = 0,
+    adapter: str | None = None,
 ) -> Request:
     """A request that the engine can run to its end, or an `InvalidInputError`."""
     field, value, salt = _unpack(prompt)
@@ -64,10 +65,25 @@ def make_request(
         priority=checks.integer("priority", priority, -checks.INT32_MAX - 1),
         cache_salt=None if salt is None else checks.text("cache_salt", salt, MAX_NAME_LENGTH),
         grammar=_grammar(params, info, tokenizer),
+        adapter=None if adapter is None else checks.text("adapter", adapter, MAX_NAME_LENGTH),
     )
     if params.prompt_logits or params.output_logits or group_size(params) > 1:
         _check_size(request, info)
     return request
+
+
+def chat_prompt(
+    info: EngineInfo, tokenizer: Tokenizer | None, messages: Sequence[Mapping[str, Any]], params: object
+) -> dict[str, Any]:
+    """The prompt for the assistant's next turn."""
+    limit = text_limit(info, params)
+    ids = require(tokenizer, "messages").encode_chat(messages, max_model_len=limit)
+    if limit and len(ids) >= limit:  # `make_request` would blame a field that the caller never gave
+        raise InvalidInputError(
+            f"messages have {len(ids)} tokens, but at most {limit - 1} fit: "
+            f"max_model_len is {limit}, the output included"
+        )
+    return {"prompt_token_ids": ids}
 
 
 def text_limit(info: EngineInfo, params: object) -> int | None:
@@ -186,14 +202,7 @@ def _with_words_as_ids(params: SamplingParams, tokenizer: Tokenizer | None) -> S
 
 def _check_size(request: Request, info: EngineInfo) -> None:
     params, length = request.params, len(request.prompt_token_ids)
-    limits = Limits(
-        num_pages=info.kv_cache_tokens // info.block_size,
-        max_model_len=info.max_model_len,
-        block_size=info.block_size,
-        max_num_seqs=info.max_num_seqs,
-        window=info.window,
-    )
-    outputs = (length_limit(request, limits) - length) * group_size(params) * (params.max_tokens != 0)
+    outputs = (length_limit(request, limits_of(info)) - length) * group_size(params) * (params.max_tokens != 0)
     positions = length * params.prompt_logits + outputs * params.output_logits
     if positions > (most := MAX_LOGITS_BYTES // (4 * info.vocab_size)):
         raise InvalidInputError(

@@ -86,8 +86,7 @@ class LLM:
         prompts, params = [], _each("sampling_params", sampling_params, len(conversations))
         for index, conversation in enumerate(conversations):
             with _naming(index, len(conversations)):
-                limit = intake.text_limit(self._engine.info, params[index])
-                prompts.append(tokenizer.encode_chat(conversation, max_model_len=limit))
+                prompts.append(intake.chat_prompt(self._engine.info, tokenizer, conversation, params[index]))
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
 
     def close(self) -> None:

@@ -1,14 +1,30 @@
 """One step's tokens, from any number of sequences, laid end to end."""
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxserve import checks
 from jaxserve.errors import InvalidInputError
 from jaxserve.kernels.checks import integers
+
+
+class Embedded(NamedTuple):
+    """States that take the place of some tokens' embeddings."""
+
+    pool: Float[Array, "pages page_size hidden"]
+    slots: Int[Array, " tokens"]  # -1 for a token that keeps its own
+
+
+class Cross(NamedTuple):
+    """The keys and values that an encoder made for each sequence."""
+
+    layers: tuple[tuple[Array, Array], ...]  # as a cache's
+    page_table: Int[Array, "seqs width"]
+    lengths: Int[Array, " seqs"]
 
 
 @jax.tree_util.register_dataclass
@@ -22,6 +38,9 @@ class Batch:
     query_starts: Int[Array, " seqs+1"]
     shared_prefix: Int[Array, " seqs"] | None
     tree_mask: Int[Array, " tokens"] | None = None
+    adapters: Any = None  # `lora.Adapters`
+    embedded: Embedded | None = None
+    cross: Cross | None = None
     page_size: int = field(metadata={"static": True})
 
 

@@ -48,6 +48,7 @@ class ModelConfig:
     biased: tuple[str, ...]  # the projections that have a bias
     windows: tuple[int | None, ...]  # how many keys a token sees in each layer; None for all
     quantization: str | None  # how the weights are stored
+    sinks: int = 0  # leading keys that stay in sight beside a window
 
     @property
     def family(self) -> Family:
@@ -71,12 +72,12 @@ class ModelConfig:
             raise InvalidInputError(f"max_model_len is {max_model_len}, but the model has {self.longest} positions")
         return max_model_len
 
-    def limited(self, max_model_len: int | None, max_window: int | None = None) -> "ModelConfig":
+    def limited(self, max_model_len: int | None, max_window: int | None = None, sinks: int = 0) -> "ModelConfig":
         """For texts of at most that length. A window that holds them whole is no window."""
         length = self.length(max_model_len)
         sizes = (min(window or length, max_window or length) for window in self.windows)
         windows = tuple(size if size < length else None for size in sizes)
-        return replace(self, rope=self.rope.set_for(length), windows=windows)
+        return replace(self, rope=self.rope.set_for(length), windows=windows, sinks=sinks)
 
 
 def load_config(name: PathLike, *, revision: str | None = None, download_dir: PathLike | None = None) -> ModelConfig:

@@ -127,6 +127,9 @@ class Llama(nnx.Module):
             raise InvalidInputError(f"the cache has {len(cache.layers)} layers, the model {len(self.layers)}")
         # An id outside the vocabulary gives NaN, not another token's embedding.
         x = self.embedding[...].at[batch.tokens].get(mode="fill", wrap_negative_indices=False)
+        if batch.embedded is not None:
+            pool, slots = batch.embedded
+            x = jnp.where(slots[:, None] < 0, x, pool.reshape(-1, x.shape[1])[jnp.maximum(slots, 0)])
         rotation = rotation_at(batch.positions, self.config.rope)
         if fused.serves(self, cache.implementation, len(x)):
             states, written = fused.run_layers(self, x, batch, cache, rotation)

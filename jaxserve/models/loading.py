@@ -111,13 +111,14 @@ def open_model(
     load_format: str = "auto",
     max_model_len: int | None = None,
     max_window: int | None = None,
+    sinks: int = 0,
 ) -> Unread:
     """Downloads and checks what `load_model` would read."""
     checks.one_of("load_format", load_format, ("auto", "safetensors", "dummy"))
     checks.one_of("dtype", jnp.dtype(dtype).name if isinstance(dtype, type) else dtype, ("auto", *DTYPES))
     files = CONFIG_FILES if load_format == "dummy" else (*CONFIG_FILES, INDEX)
     checkpoint = open_checkpoint(name, files, revision=revision, download_dir=download_dir)
-    config = read_config(checkpoint).limited(max_model_len, max_window)
+    config = read_config(checkpoint).limited(max_model_len, max_window, sinks)
     if dtype == "auto":
         dtype = "float32" if jax.default_backend() == "cpu" else config.dtype
     if load_format == "safetensors" and converted.is_converted(checkpoint):

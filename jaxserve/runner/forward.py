@@ -1,6 +1,7 @@
 """The model's part of a step, with the cache and the page table that live on the device."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxtyping import Array, Int32
 from jaxserve.models import make_batch
 from jaxserve.runner.batch import Fields, Layout
 from jaxserve.runner.programs import Call, Program
+from jaxserve.runner.riders import Rider
 from jaxserve.runner.store import ProgramStore
 
 _FEW, _MANY = _PAGE_CHANGES = 512, 32768  # in a call of the program that writes the page table
@@ -45,6 +47,7 @@ class Weights:
 
 class Forward:
     pools: Any = None  # a proposer's arrays, which have pages as the cache has
+    riders: Sequence[Rider] = ()
     keeps_every_text = False  # and not only those of the pipeline's rows
 
     def __init__(
@@ -106,12 +109,12 @@ class Forward:
             self.set_pages(self._no_changes(size))
 
     def run(self, layout: Layout, packed: Int32[np.ndarray, " packed"], last: Int32[Array, " max_rows"]) -> Samples:
-        self.cache, self.hidden, samples = self._step(layout, *self._arguments(last, packed))
+        self.cache, self.hidden, samples = self._step(layout, *self._arguments(layout, last, packed))
         return samples
 
     def calls(self, layouts: list[Layout], last: Int32[Array, " max_rows"]) -> Iterator[Call]:
         for layout in layouts:
-            yield Call(self._step, layout, self._arguments(last, layout.idle()))
+            yield Call(self._step, layout, self._arguments(layout, last, layout.idle()))
         for size in _PAGE_CHANGES:
             yield Call(self._set_pages, size, (self.table, self._no_changes(size)))
         pairs = np.zeros((_COPIES, 2), np.int32)
@@ -119,8 +122,11 @@ class Forward:
         if self.fixed_table is not None:
             yield Call(self._copy_texts, None, (self.history, self.table, pairs))
 
-    def _arguments(self, last: Array, packed: np.ndarray) -> tuple[Any, ...]:
-        return self._arrays, self.cache, self.hidden, self.table, last, packed
+    def _arguments(self, layout: Layout, last: Array, packed: np.ndarray) -> tuple[Any, ...]:
+        return self._arrays, self.cache, self.hidden, self.table, last, packed, self._riding(layout, packed)
+
+    def _riding(self, layout: Layout, packed: np.ndarray) -> dict[str, Any]:
+        return {name: value for rider in self.riders for name, value in rider.inputs(layout.unpack(packed)).items()}
 
     def _paged(self) -> tuple[Any, ...]:
         return self.cache, self.history if self.fixed_table is None else None, self.pools
@@ -163,11 +169,12 @@ def _step(
     table: Array,
     last: Array,
     packed: Array,
+    riding: dict[str, Any],
     *,
     merge: Any,
 ) -> tuple[Any, Array, Samples]:
     fields = layout.unpack(packed)
-    states, cache = merge(arrays)(model_batch(fields, table, last, cache.page_size), cache)
+    states, cache = merge(arrays)(replace(model_batch(fields, table, last, cache.page_size), **riding), cache)
     return cache, kept_states(hidden, states, fields), Samples(fields.sample_rows, fields.sample_positions)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxserve.config import EngineOptions
 from jaxserve.runner import batch
+from jaxserve.runner.adapters import AdapterSlots
 from jaxserve.runner.batch import Layout
 from jaxserve.runner.choosing import Chooser
 from jaxserve.runner.forward import Forward, Weights
@@ -17,6 +18,7 @@ from jaxserve.runner.launched import Launched
 from jaxserve.runner.pipeline import Pipeline
 from jaxserve.runner.processors import load_processors
 from jaxserve.runner.programs import compile_all
+from jaxserve.runner.riders import Rider
 from jaxserve.runner.sampler import Sampler
 from jaxserve.runner.scoring import PromptScorer
 from jaxserve.runner.sharing import Sharing
@@ -87,6 +89,9 @@ class Runner:
         # Rows can do without the pages behind it.
         self.window: int | None = None if proposer and proposer.rereads else model.config.widest_window
         self.speculator = Speculator(proposer, self._sampler, self._store, max_rows=max_rows, max_tokens=max_tokens)
+        slots = {"max_loras": options.max_loras, "max_rank": options.max_lora_rank, "max_rows": max_rows}
+        self.adapters = AdapterSlots(model, self._store, **slots) if options.enable_lora else None
+        self.riders: list[Rider] = [self.adapters] if self.adapters else []
         self._chooser = Chooser(self._sampler, self._pipeline, self.guides, self.speculator, self._sample_buckets)
 
     def attach(self, cache: Any, pools: Any, max_model_len: int) -> None:
@@ -97,6 +102,7 @@ class Runner:
             self.forward = proposer.attach(cache, pools, hidden, self.speculator.no_drafts, **sizes)
         else:
             self.forward = Forward(self._weights, cache, self._store, hidden, **sizes)
+        self.forward.riders = self.riders
         self._sharing = Sharing(self._max_rows, cache.page_size)
 
     def launch(self, plan: Plan) -> Launched:
@@ -109,6 +115,8 @@ class Runner:
         if plan.admitted:
             self._sharing.admit(plan)
             pipeline.admit(plan.admitted, forward)
+        for rider in self.riders:
+            rider.prepare(plan)
         forest = self.speculator.plant(plan) if plan.lookahead else None
         layout = Layout(self._token_buckets.fit((forest or plan).num_tokens), self._max_rows)
         packed = forest.pack_step(layout, self._sharing) if forest else layout.pack(plan, self._sharing)
@@ -140,6 +148,7 @@ class Runner:
             self._sampler.calls(sizes, forward.hidden, speculator.idle_guesses()),
             self._pipeline.calls(forward),
             self._scorer.calls(forward.hidden),
+            *(rider.calls() for rider in self.riders),
         )
         return compile_all(itertools.chain(*calls), stop)
 
@@ -147,6 +156,8 @@ class Runner:
         """Runs each variant on padding alone: a program's first run loads its kernels and records its CUDA graph."""
         forward, (layouts, sizes) = self.forward, self._variants(largest_only)
         forward.rehearse_pages()
+        for rider in self.riders:
+            rider.rehearse()
         for layout in layouts:
             samples = forward.run(layout, layout.idle(), self._sampler.last)
         self.speculator.rehearse(samples)

@@ -17,6 +17,7 @@ class Admission(NamedTuple):
     tokens: Int[np.ndarray, " known"]  # the prompt, and any output from before a preemption
     choice: int = 0  # which of its request's it is
     carried: int = 0  # the sampler's state after that output
+    slot: int = -1  # on the device, for its adapter
 
 
 class Sampled(NamedTuple):

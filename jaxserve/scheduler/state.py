@@ -3,13 +3,13 @@
 import bisect
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, Int32, Int64, Shaped
 
 from jaxserve import checks
-from jaxserve.config import MOST_ROWS, POLICIES
+from jaxserve.config import MOST_ROWS, POLICIES, EngineInfo
 from jaxserve.errors import InvalidInputError
 from jaxserve.request import Request
 from jaxserve.scheduler import pages
@@ -67,6 +67,20 @@ class Limits:
         if self.window is None or not self.holds_windows(rows):
             return self.num_pages
         return min(window_pages(self.window + self.max_num_batched_tokens - 1, self.block_size), self.num_pages // rows)
+
+
+def limits_of(info: EngineInfo, **policy: Any) -> Limits:
+    """Those of a started engine. `policy` has the options that do not bound a request."""
+    return Limits(
+        num_pages=info.kv_cache_tokens // info.block_size,
+        max_model_len=info.max_model_len,
+        block_size=info.block_size,
+        max_num_seqs=info.max_num_seqs,
+        max_num_batched_tokens=info.max_num_batched_tokens,
+        eos_token_ids=info.eos_token_ids,
+        window=info.window,
+        **policy,
+    )
 
 
 def window_pages(window: int, block_size: int) -> int:

@@ -1,6 +1,7 @@
 """The model's step in an engine with a proposer: it takes drafts from the device, and keeps what proposers read."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -87,7 +88,8 @@ class DraftingForward(Forward):
         return Trail(self.table, self.history, self.pools.features, last, self.fixed_table)
 
     def run(self, layout: Layout, packed: Int32[np.ndarray, " packed"], last: Int32[Array, " max_rows"]) -> Samples:
-        self.cache, self.hidden, self.history, features, samples = self._step(layout, *self._arguments(last, packed))
+        arguments = self._arguments(layout, last, packed)
+        self.cache, self.hidden, self.history, features, samples = self._step(layout, *arguments)
         self.pools = self.pools._replace(features=features)
         return samples
 
@@ -102,9 +104,9 @@ class DraftingForward(Forward):
         if self._branches:
             yield Call(self._compact, None, self._compact_arguments(jax.ShapeDtypeStruct((2, len(last)), jnp.int32)))
 
-    def _arguments(self, last: Array, packed: np.ndarray) -> tuple[Any, ...]:
+    def _arguments(self, layout: Layout, last: Array, packed: np.ndarray) -> tuple[Any, ...]:
         state = self.cache, self.hidden, self.history, self.pools.features, self.table, self.fixed_table
-        return self._arrays, self._draft_arrays, *state, last, packed, self.drafts
+        return self._arrays, self._draft_arrays, *state, last, packed, self.drafts, self._riding(layout, packed)
 
     def _compact_arguments(self, outcome: Any) -> tuple[Any, ...]:
         return (self.cache, self.pools.features), self.history, self.table, self.drafts, outcome
@@ -123,6 +125,7 @@ def _drafting_step(
     last: Array,
     packed: Array,
     drafts: Drafts,
+    riding: dict[str, Any],
     *,
     merge: Any,
     merge_draft: Any,
@@ -136,7 +139,7 @@ def _drafting_step(
         indices = jnp.where(nodes.depths > 0, fields.sample_indices, layout.tokens)
         masks = jnp.full(layout.tokens, -1, jnp.int32).at[indices].set(nodes.masks, mode="drop")
     lasts, page_size = jnp.concatenate([last, drafts.proposed]), cache.page_size
-    batch = model_batch(fields, table, lasts, page_size, masks)
+    batch = replace(model_batch(fields, table, lasts, page_size, masks), **riding)
     states, kept, cache = run(merge(arrays), merge_draft(draft_arrays), batch, cache)
 
     def split(slots: Array, num_pages: int) -> tuple[Array, Array]:
