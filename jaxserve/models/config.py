@@ -101,6 +101,11 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         ) from error
 
 
+def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """With the quantisation that the checkpoint states, for a Llama that is one part of it."""
+    return replace(config, quantization=_read_quantization(checkpoint.name, checkpoint.read_json("config.json") or {}))
+
+
 def _read_model_type(checkpoint: Checkpoint, raw: dict[str, Any]) -> str:
     name, architectures, model_type = checkpoint.name, raw.get("architectures"), raw.get("model_type")
     choices = ", ".join(f"{family.name} ({family.architecture})" for family in FAMILIES.values())

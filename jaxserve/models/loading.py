@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +15,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxserve import checks
-from jaxserve.checkpoint import INDEX, PathLike, open_checkpoint
+from jaxserve.checkpoint import INDEX, Checkpoint, PathLike, open_checkpoint
 from jaxserve.errors import InvalidInputError
 from jaxserve.models import converted, llama, quant
 from jaxserve.models.config import CONFIG_FILES, DTYPES, ModelConfig, read_config
 from jaxserve.models.layers import Quantized
-from jaxserve.models.source import Source, choose_quantization, open_source
-from jaxserve.models.weights import Layout, read_each, read_tensors, stacked_shape
+from jaxserve.models.source import Source, choose_quantization, make_source, stored_tensors
+from jaxserve.models.weights import Layout, Tensor, read_each, read_tensors, stacked_shape
 
 logger = logging.getLogger("jaxserve")
 
@@ -114,11 +115,29 @@ def open_model(
     sinks: int = 0,
 ) -> Unread:
     """Downloads and checks what `load_model` would read."""
-    checks.one_of("load_format", load_format, ("auto", "safetensors", "dummy"))
-    checks.one_of("dtype", jnp.dtype(dtype).name if isinstance(dtype, type) else dtype, ("auto", *DTYPES))
+    _check_options(dtype, load_format)
     files = CONFIG_FILES if load_format == "dummy" else (*CONFIG_FILES, INDEX)
     checkpoint = open_checkpoint(name, files, revision=revision, download_dir=download_dir)
     config = read_config(checkpoint).limited(max_model_len, max_window, sinks)
+    return open_llama(checkpoint, config, dtype=dtype, quantization=quantization, load_format=load_format)
+
+
+def _check_options(dtype: DTypeLike, load_format: str) -> None:
+    checks.one_of("load_format", load_format, ("auto", "safetensors", "dummy"))
+    checks.one_of("dtype", jnp.dtype(dtype).name if isinstance(dtype, type) else dtype, ("auto", *DTYPES))
+
+
+def open_llama(
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    *,
+    dtype: DTypeLike = "auto",
+    quantization: str | None = None,
+    load_format: str = "auto",
+    tensors: Callable[[Checkpoint], Mapping[str, Tensor]] = stored_tensors,
+) -> Unread:
+    """A Llama that may be one part of its checkpoint: `tensors` lists that part, once the options have passed."""
+    _check_options(dtype, load_format)
     if dtype == "auto":
         dtype = "float32" if jax.default_backend() == "cpu" else config.dtype
     if load_format == "safetensors" and converted.is_converted(checkpoint):
@@ -129,7 +148,7 @@ def open_model(
             "%s has no FP8 arithmetic, so only the weights are FP8: activations stay in %s",
             *(jax.local_devices()[0].device_kind, jnp.dtype(dtype).name),
         )
-    source = None if load_format == "dummy" else open_source(checkpoint, config, quantization)
+    source = None if load_format == "dummy" else make_source(checkpoint, tensors(checkpoint), config, quantization)
     return Unread(config, jnp.dtype(dtype), quantization, source)
 
 

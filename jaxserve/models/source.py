@@ -108,8 +108,20 @@ def choose_quantization(checkpoint: Checkpoint, config: ModelConfig, asked: str 
 
 def open_source(checkpoint: Checkpoint, config: ModelConfig, quantization: str | None) -> Source:
     """`quantization` is from `choose_quantization`."""
-    is_converted = converted.is_converted(checkpoint)
-    tensors = converted.list_tensors(checkpoint) if is_converted else list_tensors(checkpoint.weight_files())
+    return make_source(checkpoint, stored_tensors(checkpoint), config, quantization)
+
+
+def stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Downloads the weights, and lists them."""
+    if converted.is_converted(checkpoint):
+        return converted.list_tensors(checkpoint)
+    return list_tensors(checkpoint.weight_files())
+
+
+def make_source(
+    checkpoint: Checkpoint, tensors: Mapping[str, Tensor], config: ModelConfig, quantization: str | None
+) -> Source:
+    """`tensors` are all of a Llama's and no others, under the names that a Llama's own checkpoint gives them."""
     kv_scales = _find_kv_scales(checkpoint.name, tensors, config.num_layers)
     # Llama 2 checkpoints also store RoPE's frequencies, which follow from the configuration.
     spare = {name for name in tensors if name.endswith("rotary_emb.inv_freq")}.union(kv_scales.values())
