@@ -2,8 +2,8 @@
 
 from jaxserve.models.batch import make_batch
 from jaxserve.models.cache import make_cache
-from jaxserve.models.config import ModelConfig, load_config
-from jaxserve.models.loading import load_model
+from jaxserve.models.config import ModelConfig
+from jaxserve.models.kinds import load_config, load_model
 from jaxserve.models.sampling import sample
 
 __all__ = ["ModelConfig", "load_config", "load_model", "make_batch", "make_cache", "sample"]

@@ -64,3 +64,17 @@ FAMILIES = {  # by model_type
         joined={"qkv": "self_attn.qkv_proj", "gate_up": "mlp.gate_up_proj"},
     ),
 }
+
+# By model_type, the models with an encoder: the package beside this file that loads each, and what to call it.
+WITH_ENCODER = {
+    "idefics3": ("vision", "SmolVLM (Idefics3ForConditionalGeneration)"),
+    "smolvlm": ("vision", "SmolVLM2 (SmolVLMForConditionalGeneration)"),
+    "llava": ("vision", "LLaVA (LlavaForConditionalGeneration)"),
+    "whisper": ("seq2seq", "Whisper (WhisperForConditionalGeneration)"),
+    "t5": ("seq2seq", "T5 (T5ForConditionalGeneration)"),
+}
+
+SUPPORTED = ", ".join(
+    [f"{family.name} ({family.architecture})" for family in FAMILIES.values()]
+    + [name for _, name in WITH_ENCODER.values()]
+)

@@ -1,0 +1,1 @@
+"""From images, speech and soft prompts to the `Media` of a request. Nothing here imports JAX."""
