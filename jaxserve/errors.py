@@ -5,8 +5,12 @@ class InvalidInputError(ValueError):
     """A prompt, parameter or option is wrong. The message names the field."""
 
 
+class UnknownAdapterError(InvalidInputError):
+    """No adapter has that name now. To a server, that is a thing not found."""
+
+
 class CheckpointError(ValueError):
-    """A model or tokenizer cannot be loaded. The message says what to do."""
+    """A model, tokenizer or adapter cannot be loaded. The message says what to do."""
 
 
 class OverloadedError(RuntimeError):

@@ -1,0 +1,5 @@
+"""LoRA adapters on the host: read, checked against their model, and known by their content. Imports no JAX."""
+
+from jaxserve.adapters.adapter import Adapter, Base
+
+__all__ = ["Adapter", "Base"]
