@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache: the contract, its checks, and the choice of implementation."""
+"""Attention over a paged cache: the contract, its checks, and the choice of implementation."""
 
 import dataclasses
 import math
@@ -6,12 +6,19 @@ import numbers
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxserve.errors import InvalidInputError
 from jaxserve.kernels import checks, xla
 from jaxserve.kernels.dispatch import check_device, choose_implementation
 from jaxserve.kernels.problem import Problem
+
+_EXCLUDED = {
+    "tree_mask": ("window", "alibi_slopes", "bias"),  # they count places in the cache, and not depth in the tree
+    "causal=False": ("window", "alibi_slopes", "tree_mask"),  # they look back from a query's own key
+    "sinks": ("alibi_slopes", "bias"),  # the kernels close the gap, which changes distances
+}
 
 
 def paged_attention(
@@ -27,6 +34,9 @@ def paged_attention(
     k_scale: Float[ArrayLike, ""] | None = None,
     v_scale: Float[ArrayLike, ""] | None = None,
     shared_prefix: Int[Array, " seqs"] | None = None,
+    causal: bool = True,
+    bias: Float[ArrayLike, "heads distances"] | None = None,
+    sinks: int = 0,
     implementation: str = "auto",
     interpret: bool = False,
 ) -> Float[Array, "seqs heads dim"]:
@@ -37,7 +47,7 @@ def paged_attention(
     problem = _problem(
         q, k_cache, v_cache, page_table, kv_lengths, None, scale, window, alibi_slopes, k_scale, v_scale, shared_prefix
     )
-    return _attend(problem, implementation, interpret)
+    return _attend(_masked(problem, causal, bias, sinks, None), implementation, interpret)
 
 
 def prefix_attention(
@@ -55,10 +65,13 @@ def prefix_attention(
     v_scale: Float[ArrayLike, ""] | None = None,
     shared_prefix: Int[Array, " seqs"] | None = None,
     tree_mask: Int[ArrayLike, " tokens"] | None = None,
+    causal: bool = True,
+    bias: Float[ArrayLike, "heads distances"] | None = None,
+    sinks: int = 0,
     implementation: str = "auto",
     interpret: bool = False,
 ) -> Float[Array, "tokens heads dim"]:
-    """Attends each sequence's new tokens, causally, to its cached tokens, the new ones included.
+    """Attends each sequence's new tokens to its cached tokens, the new ones included.
 
     Args:
         q: The new tokens of all sequences, end to end. Tokens from `query_starts[-1]` on are padding and give zeros.
@@ -73,7 +86,12 @@ def prefix_attention(
         shared_prefix: Entry i counts the leading tokens, in whole pages, that sequence i has in the same pages as
             sequence i - 1. A hint that lets neighbours read those pages once.
         tree_mask: Bit d of a token's entry says whether it sees the key d places before its own, so -1 is plain
-            causal attention. Keys 32 or more places back are always seen. Not with `window` or `alibi_slopes`.
+            causal attention. Keys 32 or more places back are always seen. Not with `window`, `alibi_slopes` or `bias`.
+        causal: If false, every query sees all `kv_lengths` keys, and the queries need not be among them. A query's
+            position is then its index in its sequence. Not with `window`, `alibi_slopes` or `tree_mask`.
+        bias: With `2 * D + 1` columns, adds `bias[head, D + clip(key position - query position, -D, D)]` to the
+            scaled scores.
+        sinks: How many leading keys stay visible behind the `window`. Not with `alibi_slopes` or `bias`.
         implementation: `auto`, `hopper`, `ampere` or `xla`.
         interpret: Runs the `hopper` or `ampere` kernel in Mosaic's CPU interpreter.
     """
@@ -82,11 +100,7 @@ def prefix_attention(
         q, k_cache, v_cache, page_table, kv_lengths, starts,
         scale, window, alibi_slopes, k_scale, v_scale, shared_prefix,
     )  # fmt: skip
-    if tree_mask is not None:
-        if problem.window is not None or alibi_slopes is not None:
-            raise InvalidInputError("tree_mask cannot go with window or alibi_slopes, which count places in the cache")
-        problem = dataclasses.replace(problem, hidden=~checks.integers("tree_mask", tree_mask, (len(q),)))
-    return _attend(problem, implementation, interpret)
+    return _attend(_masked(problem, causal, bias, sinks, tree_mask), implementation, interpret)
 
 
 def _problem(
@@ -134,6 +148,35 @@ def _problem(
     )
 
 
+def _masked(problem: Problem, causal: bool, bias: ArrayLike | None, sinks: int, tree_mask: ArrayLike | None) -> Problem:
+    """Adds the options that cannot go with every other."""
+    tokens, heads, _ = problem.q.shape
+    if not isinstance(causal, bool | np.bool_):
+        raise InvalidInputError(f"causal must be a Python bool, got {causal!r}")
+    if not (isinstance(sinks, numbers.Integral) and 0 <= int(sinks) <= 2**30):
+        raise InvalidInputError(f"sinks must be a Python integer from 0 to 2**30, got {sinks!r}")
+    if sinks and problem.window is None:
+        raise InvalidInputError(f"sinks needs a window, got sinks={sinks} and none")
+    if bias is not None:
+        bias = jnp.asarray(bias, jnp.float32)
+        if bias.ndim != 2 or len(bias) != heads or bias.shape[1] % 2 == 0:
+            raise InvalidInputError(f"bias must be [{heads} heads, an odd number of distances], got {bias.shape}")
+    given = {
+        "window": problem.window is not None,
+        "alibi_slopes": problem.alibi_slopes is not None,
+        "tree_mask": tree_mask is not None,
+        "causal=False": not causal,
+        "bias": bias is not None,
+        "sinks": sinks > 0,
+    }
+    for option, others in _EXCLUDED.items():
+        for other in others:
+            if given[option] and given[other]:
+                raise InvalidInputError(f"{option} cannot go with {other}")
+    hidden = None if tree_mask is None else ~checks.integers("tree_mask", tree_mask, (tokens,))
+    return dataclasses.replace(problem, hidden=hidden, bias=bias, causal=bool(causal), sinks=int(sinks))
+
+
 def _attend(problem: Problem, implementation: str, interpret: bool) -> Array:
     _, page_size, _, dim = problem.k_cache.shape
     chosen = choose_implementation(
@@ -145,6 +188,8 @@ def _attend(problem: Problem, implementation: str, interpret: bool) -> Array:
         page_size=page_size,
     )
     check_device(implementation, chosen, interpret)
+    if chosen != "xla" and (problem.sinks or problem.bias is not None or not problem.causal):
+        raise InvalidInputError("causal=False, bias and sinks need implementation 'xla'")
     if chosen == "xla":
         return xla.attend(problem)
     from jaxserve.kernels import mosaic, tiling  # Mosaic is slow to import, and a CPU seldom needs it

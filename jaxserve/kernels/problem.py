@@ -26,6 +26,9 @@ class Problem:
     shared_prefix: Int[Array, " seqs"] | None
     hidden: Int[Array, " tokens"] | None  # the complement of `tree_mask`, so that 0 is off
     scale: float = dataclasses.field(metadata={"static": True})
+    bias: Float[Array, "heads distances"] | None = None  # the middle entry is for a key at the query's position
+    causal: bool = dataclasses.field(default=True, metadata={"static": True})
+    sinks: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
     def group(self) -> int:

@@ -48,7 +48,7 @@ def _sweep(
         offset = ((index - (ends - tiles)[seq]) * tile)[:, None] + jnp.arange(tile)  # [lanes, tile]
         live = offset < new[seq, None]
         token = jnp.where(live, starts[seq, None] + offset, len(out))
-        position = jnp.where(live, (problem.kv_lengths - new)[seq, None] + offset, -1)
+        position = jnp.where(live, (problem.kv_lengths - new)[seq, None] + offset if problem.causal else offset, -1)
         q = problem.q.at[token].get(mode="fill", fill_value=0)
         hidden = None if problem.hidden is None else problem.hidden.at[token].get(mode="clip")
         return out.at[token].set(_attend_tiles(problem, q, seq, position, hidden, block), mode="drop")
@@ -73,7 +73,21 @@ def _attend_tiles(
     if problem.window is not None:
         oldest = jnp.where(problem.window > 0, jnp.maximum(position - problem.window + 1, 0), 0)
     start, stop = oldest[:, 0], position.max(axis=1) + 1
-    first_page = start // page_size
+    if not problem.causal:
+        stop = jnp.where(stop > 0, problem.kv_lengths[seq], 0)
+    first_page, sink_pages = start // page_size, -(-problem.sinks // page_size)
+    if problem.sinks:  # their pages are read in place of the last ones behind the window
+        first_page = jnp.maximum(first_page - sink_pages, 0)
+
+    def located(index: Int[Array, "lanes n"], per_page: int) -> Int[Array, "lanes n"]:
+        if not problem.sinks:
+            return index
+        count = index - first_page[:, None] * per_page
+        return jnp.where(count < sink_pages * per_page, count, index)
+
+    def kept(key: Array, oldest: Array) -> Array:
+        return (key >= oldest) | (key < problem.sinks) if problem.sinks else key >= oldest
+
     scale = problem.scale * (1.0 if problem.k_scale is None else problem.k_scale)
     # A CPU has no fast 16-bit matmul.
     operand = jnp.float32 if jax.default_backend() == "cpu" else q.dtype
@@ -83,21 +97,30 @@ def _attend_tiles(
     def fold(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         acc, top, total = state  # [lanes, kv_heads, tile, group, dim or 1]
         page = first_page + i * pages_per_block
-        pages = problem.page_table[seq[:, None], jnp.minimum(page[:, None] + jnp.arange(pages_per_block), width - 1)]
-        key = (page * page_size)[:, None] + jnp.arange(block)  # [lanes, block]
+        pages = problem.page_table[
+            seq[:, None], jnp.minimum(located(page[:, None] + jnp.arange(pages_per_block), 1), width - 1)
+        ]
+        key = located((page * page_size)[:, None] + jnp.arange(block), page_size)  # [lanes, block]
         k, v = (
             cache.at[pages].get(mode="clip").reshape(lanes, block, kv_heads, dim).astype(operand)
             for cache in (problem.k_cache, problem.v_cache)
         )
         # A weight of zero does not silence a NaN.
-        v = jnp.where(((key >= start[:, None]) & (key < stop[:, None]))[..., None, None], v, 0)
+        v = jnp.where((kept(key, start[:, None]) & (key < stop[:, None]))[..., None, None], v, 0)
         scores = scale * jnp.einsum(
             "ltkgd,lskd->lktgs", grouped, k, precision=precision, preferred_element_type=jnp.float32
         )
         key, query = key[:, None, None, None, :], position[:, None, :, None, None]
         if problem.alibi_slopes is not None:
             scores += problem.alibi_slopes.reshape(kv_heads, 1, -1, 1) * (key - query)
-        seen = (key <= query) & (key >= oldest[:, None, :, None, None])
+        if problem.bias is not None:
+            reach = problem.bias.shape[1] // 2
+            head = jnp.arange(heads).reshape(kv_heads, 1, -1, 1)
+            scores += problem.bias[head, jnp.clip(key - query, -reach, reach) + reach]
+        if problem.causal:
+            seen = (key <= query) & kept(key, oldest[:, None, :, None, None])
+        else:
+            seen = key < stop[:, None, None, None, None]
         if hidden is not None:
             seen &= (query - key >= TREE_SPAN) | (hidden[:, None, :, None, None] >> (query - key) & 1 == 0)
         scores = jnp.where(seen, scores, -jnp.inf)

@@ -77,6 +77,10 @@ def attend(
     scales: Scales,
     window: int | None,
     implementation: str,
+    sinks: int = 0,
+    *,
+    scale: float | None = None,
+    bias: Float[Array, "heads distances"] | None = None,
 ) -> Float[Array, "tokens heads dim"]:
     """The new keys and values must be in the cache."""
     return prefix_attention(
@@ -89,6 +93,9 @@ def attend(
         window=window,
         shared_prefix=batch.shared_prefix,
         tree_mask=batch.tree_mask,
+        sinks=sinks if window else 0,  # a layer with no window sees them as it is
+        scale=scale,
+        bias=bias,
         implementation=implementation,
     )
 

@@ -63,13 +63,15 @@ def make_case(
     shared=None,
     amplitude=None,
     alibi=False,
+    reach=None,
     seed=0,
     **options,
 ):
     """`sequences` holds (cached, new) pairs. Unused slots and padding queries are NaN; stale table entries are wild.
 
     Values have unit variance, or are uniform within `amplitude`. Sequence i takes its first `shared[i]` tokens'
-    pages from sequence i - 1.
+    pages from sequence i - 1. `reach` adds a relative bias. If not `causal`, the pairs are (keys, queries). With
+    `sinks`, the pages between them and the window are unused.
     """
     rng = np.random.default_rng(seed)
     dtype, cache_dtype = jnp.dtype(dtype), jnp.dtype(cache_dtype or dtype)
@@ -79,7 +81,7 @@ def make_case(
             return rng.uniform(-amplitude, amplitude, shape).astype(np.float32)
         return rng.standard_normal(shape, np.float32)
 
-    lengths = np.array([cached + new for cached, new in sequences], np.int32)
+    lengths = np.array([cached + new * options.get("causal", True) for cached, new in sequences], np.int32)
     starts = np.cumsum([0] + [new for _, new in sequences], dtype=np.int32)
     counts = -(-lengths // page_size)
     pages = pages or int(counts.sum()) + 2
@@ -90,6 +92,11 @@ def make_case(
         common = shared[seq] // page_size if shared else 0
         table[seq, :count] = [*table[seq - 1, :common], *(next(free) for _ in range(count - common))]
         used[table[seq, np.arange(length) // page_size], np.arange(length) % page_size] = True
+    if options.get("sinks") and options["window"]:
+        stale = np.setdiff1d(np.arange(pages), table[np.arange(table.shape[1]) < counts[:, None]])[0]
+        for row, (cached, _) in zip(table, sequences, strict=True):
+            gap = row[-(-options["sinks"] // page_size) : max(cached - options["window"] + 1, 0) // page_size]
+            gap[:] = stale
     caches = []
     for name in ("k_scale", "v_scale"):
         values = draw(pages, page_size, kv_heads, dim)
@@ -102,6 +109,8 @@ def make_case(
     q[starts[-1] :] = np.nan
     if alibi:
         options["alibi_slopes"] = alibi_slopes(heads)
+    if reach is not None:
+        options["bias"] = 2 * draw(heads, 2 * reach + 1)
     if shared:
         options["shared_prefix"] = np.array(shared, np.int32)
     return Case(q.astype(dtype), *caches, table, lengths, starts, options)
@@ -123,8 +132,12 @@ def reference(case):
         slots = case.page_table[seq, key // page_size], key % page_size
         k = case.k_cache[slots].astype(np.float32) * options.get("k_scale", 1)
         v = case.v_cache[slots].astype(np.float32) * options.get("v_scale", 1)
-        distance = (key[length - (stop - start) :, None] - key).astype(np.float32)
-        hidden = (distance < 0) | (distance >= (options.get("window") or np.inf))
+        causal = options.get("causal", True)
+        query = key[length - (stop - start) :] if causal else np.arange(stop - start)
+        distance = (query[:, None] - key).astype(np.float32)
+        behind = (distance >= (options.get("window") or np.inf)) & (key >= options.get("sinks", 0))
+        hidden = ((distance < 0) | behind) & causal
+        v[hidden.all(axis=0)] = 0
         for token, mask in enumerate(options.get("tree_mask", np.zeros(0))[start:stop].tolist()):
             hidden[token] |= np.isin(distance[token], [back for back in range(32) if not mask >> back & 1])
         for head in range(case.q.shape[1]):
@@ -132,6 +145,9 @@ def reference(case):
             scores *= options.get("scale", dim**-0.5)
             if "alibi_slopes" in options:
                 scores -= options["alibi_slopes"][head] * distance
+            if "bias" in options:
+                reach = options["bias"].shape[1] // 2
+                scores += options["bias"][head, reach - distance.clip(-reach, reach).astype(int)]
             scores[hidden] = -np.inf
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             out[start:stop, head] = weights @ v[:, head // group] / weights.sum(axis=1, keepdims=True)

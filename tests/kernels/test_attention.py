@@ -44,6 +44,32 @@ def test_mixed_batch_interpreted(implementation, variant):
     case.check(case.prefix(implementation=implementation, interpret=True))
 
 
+# (keys, queries): more queries than keys, more keys than queries, and none of either.
+UNMASKED = [(300, 1), (70, 150), (0, 0), (1, 1), (130, 3), (40, 0), (257, 70), (5, 9), (0, 2)]
+# The window is past the sinks, beside them and on them, and a chunk leaves them behind as it goes.
+STREAMS = [(700, 1), (0, 200), (0, 0), (2, 1), (56, 1), (65, 3), (413, 45), (85, 1), (333, 7)]
+
+OPTIONS = {
+    "whisper": (UNMASKED, dict(causal=False, heads=2)),
+    "siglip": (UNMASKED, dict(causal=False, heads=2, dim=72, dtype="float16")),
+    "unmasked-e4m3": (UNMASKED, dict(causal=False, cache_dtype="float8_e4m3fn", dim=80, page_size=24)),
+    "t5-encoder": (UNMASKED, dict(causal=False, reach=40, heads=2, scale=0.2)),
+    "t5-decoder": (MIXED, dict(reach=128, heads=2, dim=128, dtype="float16")),
+    "bias-e5m2": (MIXED, dict(reach=20, heads=6, cache_dtype="float8_e5m2", window=100, alibi=True)),
+    "sinks": (STREAMS, dict(sinks=4, window=50)),
+    "sinks-128": (STREAMS, dict(sinks=70, window=130, heads=8, dim=128, page_size=32, dtype="float16")),
+    "sinks-e4m3": (STREAMS, dict(sinks=23, window=17, cache_dtype="float8_e4m3fn", page_size=24)),
+}
+
+
+@pytest.mark.parametrize("way", [XLA, *ON_CARD])
+@pytest.mark.parametrize("variant", OPTIONS)
+def test_options(variant, way):
+    sequences, options = OPTIONS[variant]
+    case = make_case(sequences, tokens=270, **options)
+    case.check(case.prefix(**way))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", ["llama", "e4m3", "wide", "e4m3-256"])
 def test_ampere_with_the_shared_memory_of_an_l4(variant):
