@@ -1,6 +1,7 @@
 """The pool of cache pages: who holds them, which prefixes they keep, and which is evicted next."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -111,17 +112,25 @@ def unpack(table: bytes) -> Pages:
     return np.frombuffer(table, PAGE)
 
 
-def root_key(salt: str | None) -> bytes:
-    """What a request's chain of keys starts from. It is hashed apart from pages, so that no salt can pose as one."""
-    return hashlib.blake2b((salt or "").encode(), digest_size=KEY_BYTES, person=b"salt").digest()
+def root_key(salt: str | None, adapter: str | None = None, cross: bytes | None = None) -> bytes:
+    """What a request's chain of keys starts from, given the digests of its adapter and of what it attends across to.
+
+    Each is hashed apart from the others and from pages, so that none can pose as another.
+    """
+    key = hashlib.blake2b((salt or "").encode(), digest_size=KEY_BYTES, person=b"salt").digest()
+    if adapter is not None:
+        key = hashlib.blake2b(key + adapter.encode(), digest_size=KEY_BYTES, person=b"adapter").digest()
+    return key if cross is None else hashlib.blake2b(key + cross, digest_size=KEY_BYTES, person=b"cross").digest()
 
 
-def chain(key: bytes, tokens: bytes, page_bytes: int) -> bytes:
-    """The keys of the full pages of `tokens`, which follow the page with this `key`."""
-    keys = []
+def chain(key: bytes, tokens: bytes, page_bytes: int, marks: Mapping[int, bytes] | None = None) -> bytes:
+    """The keys of the full pages of `tokens`, which follow the page with this `key`. Some also hash their `marks`."""
+    keys: list[bytes] = []
     for end in range(page_bytes, len(tokens) + 1, page_bytes):
         digest = _PAGE_HASH.copy()
         digest.update(key + tokens[end - page_bytes : end])
+        if marks:
+            digest.update(marks.get(len(keys), b""))
         key = digest.digest()
         keys.append(key)
     return b"".join(keys)

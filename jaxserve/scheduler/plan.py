@@ -6,9 +6,16 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxserve.request import Detail, Request, Scored
+from jaxserve.request import Detail, Media, Request, Scored
 
 IN_FLIGHT = -1  # stands for the token that the row's previous plan samples
+
+
+class Encode(NamedTuple):
+    """A medium, and the pages of the second pool that take the encoder's output for it."""
+
+    medium: Media
+    pages: Int[np.ndarray, " pages"]
 
 
 class Admission(NamedTuple):
@@ -18,6 +25,7 @@ class Admission(NamedTuple):
     choice: int = 0  # which of its request's it is
     carried: int = 0  # the sampler's state after that output
     slot: int = -1  # on the device, for its adapter
+    media: tuple[Encode, ...] = ()  # those that it will read; a plan encodes each before the row reaches it
 
 
 class Sampled(NamedTuple):
@@ -58,6 +66,7 @@ class Plan:
     copies: tuple[tuple[int, int], ...] = ()  # source and target pages, to copy before the step; no page is both
     lookahead: Lookahead | None = None
     heirs: tuple[tuple[int, int], ...] = ()  # a beam's row, and one that takes over its text; no row is both
+    encodes: tuple[Encode, ...] = ()  # to run before the step
 
     @property
     def num_seqs(self) -> int:

@@ -4,9 +4,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxserve.params import group_size, scores_prompt
-from jaxserve.scheduler import groups, pages, window
+from jaxserve.scheduler import groups, media, pages, slots, window
 from jaxserve.scheduler.pages import KEY_BYTES, frozen
-from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Plan
+from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Encode, Plan
 from jaxserve.scheduler.state import SEARCHING, TOKEN, VACANT, Draft, Fork, Job, Limits, State
 
 type Rows = Int[np.ndarray, " rows"]
@@ -15,7 +15,7 @@ type Rows = Int[np.ndarray, " rows"]
 HEADROOM = 0.01
 # A job waits for this many tokens of its prefix if a running row is computing them, or it would keep a copy for good.
 WORTH_WAITING = 256
-_MOST_PASSED = 16  # jobs that a step looks past while they wait for that
+_MOST_PASSED = 16  # jobs that a step looks past while they wait for that, for an adapter's slot or for the encoder
 
 _PAGE_BYTES = np.dtype(f"V{pages.PAGE.itemsize}")
 
@@ -27,6 +27,8 @@ def schedule(state: State) -> tuple[State, Plan]:
     columns = draft.columns
     if draft.groups:
         groups.release_followers(draft)
+    if draft.media.held:
+        draft.media = media.release_passed(draft.media, columns.computed, draft.groups)
     new_pages, crowded = _slide(draft) if draft.limits.window else ([], False)
     decoding, growing, short = _fit_decodes(draft)
     draft.pool, grown = pages.allocate(draft.pool, len(growing))
@@ -36,7 +38,7 @@ def schedule(state: State) -> tuple[State, Plan]:
     columns.held[growing] = places + 1
 
     budget = draft.limits.max_num_batched_tokens - len(decoding)
-    chunks, admitted = _fit_prompts(draft, budget, admit=not (short or crowded))
+    chunks, admitted, encodes = _fit_prompts(draft, budget, admit=not (short or crowded))
     forks = _announce_forks(draft, admitted, new_pages) if draft.forks and (chunks or len(decoding)) else ()
     for admission in admitted:
         table = pages.unpack(draft.tables[admission.row])
@@ -69,6 +71,7 @@ def schedule(state: State) -> tuple[State, Plan]:
         new_pages=frozen(np.concatenate(new_pages, axis=1).T),
         copies=tuple(fork.copy for fork in forks if fork.copy) if forks else (),
         heirs=tuple((fork.parent, fork.row) for fork in forks if fork.places is not None) if forks else (),
+        encodes=tuple(encodes),
     )
 
 
@@ -77,7 +80,7 @@ def _announce_forks(draft: Draft, admitted: list[Admission], new_pages: list[np.
     forks, draft.forks = draft.forks, ()
     for row, places, *_ in forks:
         if places is None:
-            admitted.append(_admission(row, draft.job(row)))
+            admitted.append(_admission(draft, row, draft.job(row)))
         elif places:
             new_pages.append(np.array([[row] * len(places), places, pages.unpack(draft.tables[row]).take(places)]))
     return forks
@@ -120,7 +123,7 @@ def _fit_decodes(draft: Draft) -> tuple[Rows, Rows, bool]:
         short = True
 
 
-def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, int], list[Admission]]:
+def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, int], list[Admission], list[Encode]]:
     """Spends `budget` tokens on rows part way through a prompt and on waiting jobs. Gives each row's share."""
     columns = draft.columns
     begun = (columns.promised - columns.computed > 1).nonzero()[0].tolist()
@@ -128,6 +131,8 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
     chunks: dict[int, int] = {}
     admitted: list[Admission] = []
     passed: list[Job] = []
+    encodes: list[Encode] = []
+    plain_only = False  # a job waits for a slot or for the encoder, so only those that need neither may pass it
     while budget:
         place = len(admitted) + len(passed)
         job = draft.waiting[place] if admit and place < len(draft.waiting) else None
@@ -140,6 +145,11 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
             if _is_being_computed(draft, job, len(hits)):
                 passed.append(job._replace(guess=hits.tobytes()))
                 continue
+            if job.request.adapter is not None or job.request.media:
+                plain_only = plain_only or not _can_be_served(draft, job, len(hits), encodes)
+                if plain_only:
+                    passed.append(job._replace(guess=hits.tobytes()))
+                    continue
             if (admission := _admit(draft, job, row, hits)) is None:
                 passed.append(job._replace(guess=hits.tobytes()))  # it will look again every step
                 admit = False  # nothing overtakes it, so a long prompt is not starved by short ones
@@ -152,11 +162,24 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
         stop = columns.leads.item(row) - 1 if columns.leads[row] else columns.promised.item(row)
         if draft.limits.window:
             stop = min(stop, columns.held.item(row) * draft.limits.block_size)
-        chunks[row] = min(stop - columns.computed.item(row), budget)
-        budget -= chunks[row]
+        start = columns.computed.item(row)
+        stop = min(stop, start + budget)
+        if draft.media.held and draft.names[row] in draft.media.held:
+            draft.media, stop = media.encode(draft.media, draft.job(row).request, start, stop, encodes, draft.limits)
+        if stop > start:
+            chunks[row] = stop - start
+            budget -= stop - start
     if admitted or passed:
         draft.waiting = tuple(passed) + draft.waiting[len(admitted) + len(passed) :]
-    return chunks, admitted
+    return chunks, admitted, encodes
+
+
+def _can_be_served(draft: Draft, job: Job, hits: int, encodes: list[Encode]) -> bool:
+    """Whether there is a slot for its adapter, and room for its media."""
+    request, limits = job.request, draft.limits
+    if request.adapter is not None and slots.find(draft.slots, draft.columns.slot, request.adapter) is None:
+        return False
+    return media.has_room(draft.media, request, hits * limits.block_size, encodes, limits)
 
 
 def _lookup(draft: Draft, job: Job) -> pages.Pages:
@@ -206,7 +229,13 @@ def _admit(draft: Draft, job: Job, row: int, hits: pages.Pages) -> Admission | N
     draft.columns.filled[row] = draft.columns.sealed[row] = draft.columns.borrowed[row] = len(hits)
     if params.use_beam_search or group_size(params) > 1:
         _seat_followers(draft, job, row, cached)
-    return _admission(row, job)
+    if (adapter := job.request.adapter) is not None:
+        slot = slots.find(draft.slots, draft.columns.slot, adapter)
+        assert slot is not None
+        draft.slots, draft.columns.slot[list(draft.group(row))] = slots.used(draft.slots, slot, adapter), slot + 1
+    if job.request.media:
+        draft.media = media.hold(draft.media, job.request, row, cached, draft.limits)
+    return _admission(draft, row, job)
 
 
 def _seat_followers(draft: Draft, job: Job, leader: int, cached: int) -> None:
@@ -245,8 +274,10 @@ def _seat(draft: Draft, job: Job, row: int, shared: pages.Pages, cached: int, dr
     columns.known[row], columns.promised[row], columns.held[row] = known, known, len(shared) + len(fresh)
 
 
-def _admission(row: int, job: Job) -> Admission:
-    return Admission(row, job.request, np.frombuffer(job.prompt + job.output, TOKEN), job.choice, job.carried)
+def _admission(draft: Draft, row: int, job: Job) -> Admission:
+    tokens, slot = np.frombuffer(job.prompt + job.output, TOKEN), draft.columns.slot.item(row) - 1
+    held = draft.media.held.get(job.request.request_id)
+    return Admission(row, job.request, tokens, job.choice, job.carried, slot, held.media if held else ())
 
 
 def _has_room(draft: Draft, job: Job, hits: pages.Pages, behind: int, span: int) -> bool:

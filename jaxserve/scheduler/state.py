@@ -9,21 +9,24 @@ import numpy as np
 from jaxtyping import Int, Int32, Int64, Shaped
 
 from jaxserve import checks
-from jaxserve.config import MOST_ROWS, POLICIES, EngineInfo
+from jaxserve.config import MOST_LORAS, MOST_ROWS, POLICIES, EncoderInfo, EngineInfo
 from jaxserve.errors import InvalidInputError
 from jaxserve.request import Request
-from jaxserve.scheduler import pages
+from jaxserve.scheduler import media, pages, slots
+from jaxserve.scheduler.media import MediaPool
 from jaxserve.scheduler.pages import KEY_BYTES, PAGE, PagePool, frozen
+from jaxserve.scheduler.slots import Slots
 
 TOKEN = np.dtype("<i4")  # runs of tokens are kept as bytes: immutable, and quick to extend and to hash
 RECENT = 32  # output tokens that a row gathers in an array, where all rows can be written at once
 VACANT = np.iinfo(np.int64).max
 SEARCHING, OFFERED = 1, 2  # a beam before and after its step is committed
+_TOKENS_FOR_AN_ITEM = 256  # a step encodes a tile or a clip for each that many of max_num_batched_tokens
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """What a scheduler may use. But for `num_pages`, `eos_token_ids` and `window`, these are the engine's options."""
+    """What a scheduler may use. Most of these are the engine's options."""
 
     num_pages: int
     max_model_len: int
@@ -34,11 +37,16 @@ class Limits:
     batch_scheduler_policy: str = "max_utilization"
     eos_token_ids: Collection[int] = ()
     window: int | None = None  # the most keys that a token sees in any layer. Pages behind it are freed
+    max_loras: int = 0
+    num_encoder_pages: int = 0
+    max_num_encoder_tokens: int = 2048  # that a step encodes, unless one medium has more
 
     def __post_init__(self) -> None:
-        for name in ("num_pages", "max_model_len", "block_size", "max_num_batched_tokens"):
+        for name in ("num_pages", "max_model_len", "block_size", "max_num_batched_tokens", "max_num_encoder_tokens"):
             checks.integer(name, getattr(self, name), 1)
         checks.integer("max_num_seqs", self.max_num_seqs, 1, MOST_ROWS)
+        checks.integer("max_loras", self.max_loras, 0, MOST_LORAS)
+        checks.integer("num_encoder_pages", self.num_encoder_pages, 0)
         checks.one_of("batch_scheduler_policy", self.batch_scheduler_policy, POLICIES)
         object.__setattr__(self, "eos_token_ids", tuple(self.eos_token_ids))
         if self.window is not None:
@@ -79,8 +87,18 @@ def limits_of(info: EngineInfo, **policy: Any) -> Limits:
         max_num_batched_tokens=info.max_num_batched_tokens,
         eos_token_ids=info.eos_token_ids,
         window=info.window,
+        max_loras=info.max_loras,
+        num_encoder_pages=info.encoder_pages,
+        max_num_encoder_tokens=encoder_budget(info.encoder, info.max_num_batched_tokens),
         **policy,
     )
+
+
+def encoder_budget(encoder: EncoderInfo | None, max_num_batched_tokens: int) -> int:
+    """In tokens of output. Inputs of a fixed shape go by their number, as that output says little of their cost."""
+    if encoder is None or encoder.ragged:
+        return max_num_batched_tokens
+    return encoder.length * max(max_num_batched_tokens // _TOKENS_FOR_AN_ITEM, 1)
 
 
 def window_pages(window: int, block_size: int) -> int:
@@ -146,6 +164,7 @@ class Columns(NamedTuple):
     leads: Int64[np.ndarray, " rows"]  # the prompt's length, while the rest of its group waits for it; else 0
     beam: Int64[np.ndarray, " rows"]  # SEARCHING, OFFERED, or 0 if it is no beam
     carried: Int64[np.ndarray, " rows"]
+    slot: Int64[np.ndarray, " rows"]  # its adapter's, counted from 1; 0 if it has none
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -167,6 +186,8 @@ class State:
     num_preemptions: int
     groups: Mapping[str, tuple[int, ...]]  # the rows of each running request with choices or beams, leader first
     forks: tuple[Fork, ...]
+    slots: Slots
+    media: MediaPool
 
     @property
     def columns(self) -> Columns:
@@ -196,7 +217,8 @@ def initial_state(limits: Limits) -> State:
         (b"",) * rows,
         frozen(np.zeros((rows, RECENT), TOKEN)),
     )
-    return State(limits, pages.empty_pool(limits.num_pages), (), *by_row, frozen(table), 0, 0, 0, 0, {}, ())
+    rare = slots.empty(limits.max_loras), media.empty_pool(limits.num_encoder_pages)
+    return State(limits, pages.empty_pool(limits.num_pages), (), *by_row, frozen(table), 0, 0, 0, 0, {}, (), *rare)
 
 
 class Draft:
@@ -209,12 +231,14 @@ class Draft:
         self.columns = Columns(*self._table)
         self.num_arrivals, self.num_plans = state.num_arrivals, state.num_plans
         self.last_committed, self.num_preemptions = state.last_committed, state.num_preemptions
-        self.groups, self.forks = state.groups, state.forks
+        self.groups, self.forks, self.slots, self.media = state.groups, state.forks, state.slots, state.media
 
     def freeze(self) -> State:
         rows = self.jobs, self.names, self.outputs, tuple(self.tables), self._recent, frozen(self._table)
         counts = self.num_arrivals, self.num_plans, self.last_committed, self.num_preemptions
-        return State(self.limits, self.pool, self.waiting, *rows, *counts, self.groups, self.forks)
+        return State(
+            self.limits, self.pool, self.waiting, *rows, *counts, self.groups, self.forks, self.slots, self.media
+        )
 
     def job(self, row: int) -> Job:
         job = self.jobs[row]
@@ -254,7 +278,8 @@ class Draft:
             keys, table = job.keys, self.tables[row]
             if (have := len(keys) // KEY_BYTES - 1) < stop:
                 tokens = self.tokens(row, have * size, stop * size)
-                keys += pages.chain(keys[-KEY_BYTES:], tokens, size * TOKEN.itemsize)
+                marks = media.marks(job.request.media, size, have) if job.request.media else None
+                keys += pages.chain(keys[-KEY_BYTES:], tokens, size * TOKEN.itemsize, marks)
                 self.jobs = _with(self.jobs, row, job._replace(keys=keys))
             new_keys += keys[(start + 1) * KEY_BYTES : (stop + 1) * KEY_BYTES]
             new_pages += table[start * width : stop * width]
@@ -304,6 +329,11 @@ class Draft:
             groups = {**self.groups, name: tuple(other for other in self.groups[name] if other != row)}
             self.groups = {name: rows for name, rows in groups.items() if rows}
             self.forks = tuple(fork for fork in self.forks if fork.row != row)
+        request = self.job(row).request
+        if request.adapter is not None:
+            self.slots = slots.used(self.slots, self.columns.slot.item(row) - 1, request.adapter)
+        if request.request_id in self.media.held and request.request_id not in self.groups:
+            self.media = media.release(self.media, request.request_id)
         self.jobs, self.tables[row] = _with(self.jobs, row, None), b""
         self._table[:, row] = 0
         self.columns.since[row] = VACANT

@@ -10,7 +10,7 @@ from jaxserve import checks
 from jaxserve.errors import InvalidInputError
 from jaxserve.params import group_size
 from jaxserve.request import Detail, Event, Request, end_ids
-from jaxserve.scheduler import groups, pages
+from jaxserve.scheduler import groups, media, pages
 from jaxserve.scheduler.plan import Plan, Sampled, Verified
 from jaxserve.scheduler.state import OFFERED, TOKEN, Draft, Job, Limits, State
 
@@ -45,16 +45,20 @@ def submit_any(state: State, requests: Iterable[Request]) -> State:
 
 
 def _job(request: Request, arrival: int, limits: Limits) -> Job:
-    length, params = len(request.prompt_token_ids), request.params
+    length, params, size = len(request.prompt_token_ids), request.params, limits.block_size
     if not 0 < length < limits.max_model_len:
         raise InvalidInputError(f"prompt_token_ids must have 1 to {limits.max_model_len - 1} tokens, got {length}")
     ids = np.asarray(request.prompt_token_ids)
     if ids.ndim != 1 or ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() <= checks.INT32_MAX:
         checks.refuse("prompt_token_ids", f"integers from 0 to {checks.INT32_MAX}", request.prompt_token_ids)
+    if request.adapter is not None and not limits.max_loras:
+        raise InvalidInputError("the request has an adapter, but max_loras is 0")
+    media.check(request, limits)
     prompt, keys = ids.astype(TOKEN).tobytes(), b""
     if limits.enable_prefix_caching:
-        root = pages.root_key(request.cache_salt)
-        keys = root + pages.chain(root, prompt, limits.block_size * TOKEN.itemsize)
+        cross = next((medium.digest for medium in request.media if medium.start is None), None)
+        root, marks = pages.root_key(request.cache_salt, request.adapter, cross), media.marks(request.media, size)
+        keys = root + pages.chain(root, prompt, size * TOKEN.itemsize, marks)
     ends, limit = end_ids(params, limits.eos_token_ids), groups.length_limit(request, limits)
     job = Job((request.priority, arrival), request, prompt, ends, limit, keys)
     return job._replace(followers=tuple(job._replace(choice=choice) for choice in range(1, group_size(params))))
