@@ -56,6 +56,7 @@ class Request:
     grammar: str | None = None  # what guides it, in llguidance's form
     adapter: str | None = None  # its name on the way to the engine; from there on, the digest of its content
     media: tuple[Media, ...] = ()  # in the prompt's order
+    banned_first: tuple[int, ...] = ()  # ids that the first output token may not be
 
 
 class Detail(msgspec.Struct, array_like=True, gc=False):
@@ -114,3 +115,4 @@ class RequestOutput:
     num_cached_tokens: int
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     prompt_logits: Float32[np.ndarray, "prompt vocab"] | None = None
+    encoder_prompt_token_ids: list[int] | None = None  # if the model has an encoder for text
