@@ -188,8 +188,6 @@ def _attend(problem: Problem, implementation: str, interpret: bool) -> Array:
         page_size=page_size,
     )
     check_device(implementation, chosen, interpret)
-    if chosen != "xla" and (problem.sinks or problem.bias is not None or not problem.causal):
-        raise InvalidInputError("causal=False, bias and sinks need implementation 'xla'")
     if chosen == "xla":
         return xla.attend(problem)
     from jaxserve.kernels import mosaic, tiling  # Mosaic is slow to import, and a CPU seldom needs it

@@ -49,7 +49,9 @@ def attend(problem: Problem, target: Target) -> Float[Array, "tokens heads dim"]
 def _operands(problem: Problem, items: Array) -> Operands:
     k, v = (cache.reshape(-1, *cache.shape[2:]) for cache in (problem.k_cache, problem.v_cache))
     k_scale, v_scale = (None if scale is None else scale.reshape(1) for scale in (problem.k_scale, problem.v_scale))
-    return Operands(problem.q, k, v, problem.page_table, items, problem.alibi_slopes, k_scale, v_scale, problem.hidden)
+    return Operands(
+        problem.q, k, v, problem.page_table, items, problem.alibi_slopes, k_scale, v_scale, problem.hidden, problem.bias
+    )
 
 
 def _tile(problem: Problem, target: Target, refs: Operands, rows: int, keys: int) -> Tile:
@@ -59,6 +61,8 @@ def _tile(problem: Problem, target: Target, refs: Operands, rows: int, keys: int
         page_size=problem.k_cache.shape[1],
         scale=problem.scale,
         windowed=problem.window is not None,
+        causal=problem.causal,
+        sinks=problem.sinks,
         rows=rows,
         keys=keys,
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from jaxserve.kernels.layouts import PIECE
+from jaxserve.kernels.layouts import PIECE, padded
 from jaxserve.kernels.problem import Problem
 from jaxserve.kernels.tiling import Tiling
 
@@ -17,7 +17,10 @@ LEAST_SHARED = 256  # tokens: a shorter prefix saves less than its extra part co
 
 
 class Item(NamedTuple):
-    """Adjacent query tokens against a range of one sequence's keys. A list ends at the first with no token."""
+    """Adjacent query tokens against a range of one sequence's keys. A list ends at the first with no token.
+
+    With sinks, the keys between them and the window are left out of every count, as if the sequence never had them.
+    """
 
     token: Array
     tokens: Array
@@ -29,6 +32,7 @@ class Item(NamedTuple):
     window: Array
     to: Array  # the first token's row among the partial results; -1 if the item has all its keys, and needs no merge
     following: Array  # the block's next item, in a decode list
+    skipped: Array | None = None  # how many keys were left out. Only a list with sinks has this column
 
 
 class Parts(NamedTuple):
@@ -63,8 +67,8 @@ def _batch(problem: Problem, decode: Tiling) -> _Batch:
     return _Batch(starts, new, lengths, jnp.where(window > 0, jnp.minimum(window, 2**30), 2**30), short)
 
 
-def _table(*columns: ArrayLike) -> Int[Array, "rows columns"]:
-    return jnp.stack(jnp.broadcast_arrays(*columns), axis=1).astype(jnp.int32)
+def _table(*columns: ArrayLike | None) -> Int[Array, "rows columns"]:
+    return jnp.stack(jnp.broadcast_arrays(*(x for x in columns if x is not None)), axis=1).astype(jnp.int32)
 
 
 def _running_sum(x: Int[Array, " n"]) -> Int[Array, " n"]:
@@ -77,9 +81,18 @@ def _owner(ends: Int[Array, " n"], at: Int[Array, " m"]) -> Int[Array, " m"]:
     return jnp.minimum((ends <= at[:, None]).sum(axis=1, dtype=jnp.int32), len(ends) - 1)
 
 
+def gap_start(sinks: int, page_size: int) -> int:
+    """The first key that may be left out. Where pages are whole pieces, TMA needs the gap to be too."""
+    return sinks if page_size % PIECE else padded(sinks, PIECE)
+
+
+def _skipped(problem: Problem, oldest: Int[Array, " n"]) -> Int[Array, " n"]:
+    return jnp.maximum(oldest - gap_start(problem.sinks, problem.k_cache.shape[1]), 0)
+
+
 def uses_hint(problem: Problem) -> bool:
-    """A tile of shared keys has no positions, which ALiBi needs."""
-    return problem.shared_prefix is not None and problem.alibi_slopes is None
+    """A tile of shared keys has no positions, which ALiBi and a bias need."""
+    return problem.shared_prefix is not None and problem.alibi_slopes is None and problem.bias is None
 
 
 def decode_workers(problem: Problem, tiling: Tiling) -> int:
@@ -114,8 +127,12 @@ def decode_plan(problem: Problem, tiling: Tiling) -> tuple[Int[Array, "items fie
     batch, workers, tile = _batch(problem, tiling), decode_workers(problem, tiling), tiling.rows // problem.group
     seqs = len(batch.new)
     seq, token, new = jnp.arange(seqs), batch.starts[:-1], jnp.where(batch.short, batch.new, 0)
-    position = batch.lengths - new
-    units = [token, new, position, seq, jnp.maximum(position - batch.window + 1, 0), batch.lengths, token]
+    position = batch.lengths - new if problem.causal else jnp.zeros_like(new)
+    start, stop, skipped = jnp.maximum(position - batch.window + 1, 0), batch.lengths, None
+    if problem.sinks:
+        skipped = _skipped(problem, start)
+        position, start, stop = position - skipped, jnp.zeros_like(start), stop - skipped
+    units = [token, new, position, seq, start, stop, token]
     if problem.shared_prefix is not None and uses_hint(problem):
         leader, members, shared = _sharing(problem.shared_prefix, batch, tile, tiling.keys)
         units[4] = jnp.maximum(units[4], shared)
@@ -158,6 +175,7 @@ def decode_plan(problem: Problem, tiling: Tiling) -> tuple[Int[Array, "items fie
         window=jnp.where(unit < seqs, batch.window, 2**30),
         to=jnp.where(whole.at[unit].get(mode="fill", fill_value=False), -1, to[unit] + worker * tile),
         following=jnp.where(ends[unit] < limit, workers + unit, len(at) - 1),
+        skipped=None if skipped is None else skipped.at[unit].get(mode="fill", fill_value=0),
     )
     return _table(*items), merges
 
@@ -171,12 +189,18 @@ def prefill_plan(problem: Problem, tiling: Tiling, decode: Tiling) -> Int[Array,
     seq = _owner(ends, at)
     offset = (ends[seq] - 1 - at) * tile
     count = jnp.where(at < ends[-1], jnp.minimum(batch.new[seq] - offset, tile), 0)
-    token, position = batch.starts[seq] + offset, (batch.lengths - batch.new)[seq] + offset
+    token = batch.starts[seq] + offset
+    position = (batch.lengths - batch.new)[seq] + offset if problem.causal else offset
     start = jnp.maximum(position - batch.window + 1, 0)
     if problem.k_cache.shape[1] % PIECE == 0:
         start = start // PIECE * PIECE
-    stop = jnp.maximum(position + count, start + 1)
+    skipped = None
+    if problem.sinks:
+        skipped = _skipped(problem, start)
+        position, start = position - skipped, jnp.zeros_like(start)
+    stop = jnp.maximum(position + count if problem.causal else batch.lengths[seq], start + 1)
     # Lengths within a fifth of each other count as equal, which keeps a sequence's tiles together for the L2 cache.
     rank = jnp.where(count > 0, jnp.floor(4 * jnp.log2(stop - start)), -1)
-    items = _table(token, count, position, seq, start, stop, batch.lengths[seq], batch.window, -1, 0)
+    length = batch.lengths[seq] if skipped is None else batch.lengths[seq] - skipped
+    items = _table(token, count, position, seq, start, stop, length, batch.window, -1, 0, skipped)
     return items[jnp.argsort(-rank, stable=True)]

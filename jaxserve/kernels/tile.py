@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxserve.kernels.layouts import MATRIX, MATRIX_ROW, ROW_INDEX, ROWS, Ref, arange, full, per_row
-from jaxserve.kernels.plan import Item
+from jaxserve.kernels.plan import Item, gap_start
 from jaxserve.kernels.problem import TREE_SPAN
 
 K, V = 0, 1
@@ -33,6 +33,7 @@ class Operands(NamedTuple):
     k_scale: Ref  # [1]
     v_scale: Ref
     hidden: Ref  # [tokens]
+    bias: Ref  # [heads, distances]
 
 
 class Softmax(NamedTuple):
@@ -78,6 +79,8 @@ class Tile:
     page_size: int
     scale: float
     windowed: bool
+    causal: bool
+    sinks: int
     rows: int
     keys: int
     first_row: ArrayLike = 0
@@ -94,7 +97,7 @@ class Tile:
         """A cursor is `item * kv_heads + head`. Returns both."""
         row = divide(cursor, self.kv_heads)
         last = self.refs.items.shape[0] - 1
-        item = Item(*(self.refs.items[jnp.minimum(row, last), i] for i in range(len(Item._fields))))
+        item = Item(*(self.refs.items[jnp.minimum(row, last), i] for i in range(self.refs.items.shape[1])))
         return item, cursor - row * self.kv_heads
 
     def steps(self, item: Item) -> Array:
@@ -109,17 +112,24 @@ class Tile:
     def pages(self, item: Item, step: ArrayLike, stop: Array) -> Int[Array, " keys"]:
         """The page of each of a step's keys before `stop`."""
         key, table = self._keys(item, step), self.refs.page_table
-        entry = divide(key, self.page_size) + item.seq * table.shape[1]
+        entry = divide(self._stored(item, key), self.page_size) + item.seq * table.shape[1]
         return self.ops.load_entries(table, jnp.where(key < stop, entry, -1), ROW_INDEX)
 
     def key_rows(self, item: Item, head: Array, step: ArrayLike, stop: Array, pages: Array) -> Int[Array, " keys"]:
         """Each key's index among `[slots, kv_heads]`, or -1 from `stop` on."""
         key = self._keys(item, step)
-        slot = (pages - divide(key, self.page_size)) * self.page_size + key
+        stored = self._stored(item, key)
+        slot = (pages - divide(stored, self.page_size)) * self.page_size + stored
         return jnp.where(key < stop, slot * self.kv_heads + head, -1)
 
     def _keys(self, item: Item, step: ArrayLike) -> Int[Array, " keys"]:
         return arange(self.keys, ROW_INDEX) + (item.start + step * self.keys)
+
+    def _stored(self, item: Item, key: Int[Array, " keys"]) -> Int[Array, " keys"]:
+        """Where in its sequence each of an item's keys is."""
+        if item.skipped is None:
+            return key
+        return jnp.where(key < gap_start(self.sinks, self.page_size), key, key + item.skipped)
 
     def _row(self, layout: Any) -> Int[Array, " rows"]:
         return arange(self.rows, layout) + self.first_row
@@ -141,19 +151,24 @@ class Tile:
     def empty(self) -> Softmax:
         return Softmax(full((self.rows,), LOWEST, MATRIX_ROW), full((self.rows, 8), 0, MATRIX))
 
-    def factors(self, head: Array) -> tuple[float | Array, Array | None]:
-        """The scores' scale and ALiBi's slopes, in powers of two."""
+    def factors(self, head: Array) -> tuple[float | Array, Array | None, Array | None]:
+        """The scores' scale and ALiBi's slopes, in powers of two, and where the middle of each row's bias is."""
         scale = self.scale * LOG2_E * (1.0 if self.refs.k_scale is None else self.refs.k_scale[0])
-        if self.refs.alibi_slopes is None:
-            return scale, None
+        slopes, bias = self.refs.alibi_slopes, self.refs.bias
+        if slopes is None and bias is None:
+            return scale, None, None
         index = self._split(MATRIX_ROW)[1] + head * self.group
-        return scale, self.ops.load_entries(self.refs.alibi_slopes, index, MATRIX_ROW) * LOG2_E
+        return (
+            scale,
+            None if slopes is None else self.ops.load_entries(slopes, index, MATRIX_ROW) * LOG2_E,
+            None if bias is None else index * bias.shape[1] + bias.shape[1] // 2,
+        )
 
     def weigh(
         self, scores: Float[Array, "rows keys"], softmax: Softmax, item: Item, step: ArrayLike, factors: tuple
     ) -> tuple[Float[Array, "rows keys"], Decay, Softmax]:
         """Returns a step's weights, the decay of what was summed before it, and the new state."""
-        (scale, slopes), first, width = factors, item.start + step * self.keys, scores.shape[1]
+        (scale, slopes, middle), first, width = factors, item.start + step * self.keys, scores.shape[1]
 
         def columns() -> Array:
             return self._key_of(scores.shape)
@@ -162,9 +177,13 @@ class Tile:
             return self._split(MATRIX_ROW)[0] + (item.position - first)
 
         def mask(scores: Array) -> Array:
-            seen = columns() <= per_row(jnp.minimum(own_column(), item.stop - 1 - first), width)
+            if self.causal:
+                seen = columns() <= per_row(jnp.minimum(own_column(), item.stop - 1 - first), width)
+            else:
+                seen = columns() < item.stop - first
             if self.windowed:
-                seen &= columns() > per_row(own_column() - item.window, width)
+                near = columns() > per_row(own_column() - item.window, width)
+                seen &= near | (columns() < self.sinks - first) if self.sinks else near
             if self.refs.hidden is not None:
                 back = per_row(own_column(), width) - columns()
                 bits = lax.shift_right_logical(per_row(self._hidden(item), width), back & (TREE_SPAN - 1))
@@ -174,7 +193,12 @@ class Tile:
         if slopes is not None:
             distance = (columns() - per_row(own_column(), width)).astype(jnp.float32)
             scores, scale = scores * scale + distance * per_row(slopes, width), 1.0
-        edge = first + self.keys > jnp.minimum(item.position + 1, item.stop)
+        if middle is not None:
+            reach = self.refs.bias.shape[1] // 2
+            offset = jnp.minimum(jnp.maximum(columns() - per_row(own_column(), width), -reach), reach)
+            bias = self.ops.load_entries(self.refs.bias, offset + per_row(middle, width), MATRIX)
+            scores, scale = scores * scale + bias * LOG2_E, 1.0
+        edge = first + self.keys > (jnp.minimum(item.position + 1, item.stop) if self.causal else item.stop)
         if self.windowed:
             edge |= first < item.position + item.tokens - item.window
         if self.refs.hidden is not None:

@@ -1,5 +1,6 @@
 """One suite for every implementation: XLA, the kernels in the interpreter, and the kernels on a card."""
 
+import itertools
 from unittest import mock
 
 import jax
@@ -70,6 +71,19 @@ def test_options(variant, way):
     case.check(case.prefix(**way))
 
 
+@pytest.mark.parametrize(
+    ("implementation", "variant"),
+    [
+        pytest.param(*pair, marks=() if pair in [("hopper", "t5-encoder"), ("hopper", "sinks")] else pytest.mark.slow)
+        for pair in itertools.product(["hopper", "ampere"], OPTIONS)
+    ],
+)
+def test_options_interpreted(implementation, variant):
+    sequences, options = OPTIONS[variant]
+    case = make_case(sequences, tokens=270, **options)
+    case.check(case.prefix(implementation=implementation, interpret=True))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", ["llama", "e4m3", "wide", "e4m3-256"])
 def test_ampere_with_the_shared_memory_of_an_l4(variant):
@@ -123,6 +137,18 @@ def test_shared_prefix(way):
     shared = [0, 512, 512, 384, 640, 512, 512, 0, 288, 0]
     case = make_case(sequences, shared=shared, heads=16, kv_heads=1, tokens=32)
     case.check(case.prefix(**way))
+
+
+@pytest.mark.parametrize(
+    "way", [pytest.param(*way.values, id=way.id, marks=pytest.mark.slow) for way in (XLA, INTERPRETED)] + ON_CARD
+)
+@pytest.mark.parametrize(
+    "options", [dict(causal=False), dict(reach=30), dict(sinks=4, window=600)], ids=["unmasked", "bias", "sinks"]
+)
+def test_paged_attention_with_options_and_a_shared_prefix(options, way):
+    sequences = [(550, 1), (520, 1), (513, 1), (1500, 1), (10, 1)]
+    case = make_case(sequences, shared=[0, 512, 512, 0, 0], **options)
+    case.check(case.paged(**way))
 
 
 @pytest.mark.parametrize("way", [XLA, INTERPRETED, *ON_CARD])

@@ -64,6 +64,20 @@ def test_the_wrong_card_is_refused(monkeypatch):
         ({}, dict(alibi_slopes=[1.0, 2.0]), "got (2,)"),
         ({}, dict(tree_mask=[-1]), "tree_mask must be integers of shape (256,)"),
         ({}, dict(tree_mask=[-1] * 256, window=8), "tree_mask cannot go with window"),
+        ({}, dict(tree_mask=[-1] * 256, alibi_slopes=[1.0] * 8), "tree_mask cannot go with alibi_slopes"),
+        ({}, dict(tree_mask=[-1] * 256, bias=[[0.0]] * 8), "tree_mask cannot go with bias"),
+        ({}, dict(causal=None), "causal must be a Python bool, got None"),
+        ({}, dict(causal=False, window=8), "causal=False cannot go with window"),
+        ({}, dict(causal=False, alibi_slopes=[1.0] * 8), "causal=False cannot go with alibi_slopes"),
+        ({}, dict(causal=False, tree_mask=[-1] * 256), "causal=False cannot go with tree_mask"),
+        ({}, dict(bias=[[0.0] * 4] * 8), "got (8, 4)"),
+        ({}, dict(bias=[[0.0] * 3] * 2), "got (2, 3)"),
+        ({}, dict(bias=[0.0] * 8), "got (8,)"),
+        ({}, dict(sinks=-1, window=8), "got -1"),
+        ({}, dict(sinks=1.5, window=8), "got 1.5"),
+        ({}, dict(sinks=4), "sinks needs a window"),
+        ({}, dict(sinks=4, window=8, bias=[[0.0]] * 8), "sinks cannot go with bias"),
+        ({}, dict(sinks=4, window=8, alibi_slopes=[1.0] * 8), "sinks cannot go with alibi_slopes"),
         ({}, dict(implementation="triton"), "got 'triton'"),
         ({}, dict(implementation="xla", interpret=True), "got 'xla'"),
     ],
@@ -81,6 +95,15 @@ def test_every_head_size_fits_on_ampere(card, smem):
             assert min(decode_tiling(target, dim, fp8).stages, prefill_tiling(target, dim, fp8).stages) >= 2
 
 
+def lowered_for_cuda(monkeypatch, implementation, function, *operands):
+    monkeypatch.setattr("jaxserve.kernels.dispatch._generation", lambda: 9)
+    monkeypatch.setattr(mgpu.utils, "_infer_arch", lambda: (9 if implementation == "hopper" else 8, 0))
+    monkeypatch.setattr(jax, "local_devices", lambda *_, **__: jax.devices("cpu"))
+    text = jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+    assert not re.search(r"stablehlo\.(while|case|if)\b", text), "control flow breaks a CUDA graph"
+    return text
+
+
 @pytest.mark.parametrize("implementation", ["hopper", "ampere"])
 @pytest.mark.parametrize(
     "shape",
@@ -88,19 +111,32 @@ def test_every_head_size_fits_on_ampere(card, smem):
     ids=["128", "24-fp8", "256"],
 )
 def test_a_layer_lowers_for_cuda_as_three_launches(monkeypatch, shape, implementation):
-    monkeypatch.setattr("jaxserve.kernels.dispatch._generation", lambda: 9)
-    monkeypatch.setattr(mgpu.utils, "_infer_arch", lambda: (9 if implementation == "hopper" else 8, 0))
-    monkeypatch.setattr(jax, "local_devices", lambda *_, **__: jax.devices("cpu"))
-
     def layer(q, k_cache, v_cache, table, lengths, starts):
         caches = write_kv(k_cache, v_cache, q[:4, :2], q[:4, :2], lengths, implementation=implementation)
         options = dict(window=lengths[0], alibi_slopes=q[0, :, 0], v_scale=2.0) if "cache_dtype" in shape else {}
         options |= dict(tree_mask=jnp.resize(lengths, len(q))) if "page_size" in shape else {}
         return prefix_attention(q, *caches, table, lengths, starts, implementation=implementation, **options)
 
-    text = jax.jit(layer).trace(*arrays(**shape)).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == 3
-    assert not re.search(r"stablehlo\.(while|case|if)\b", text), "control flow breaks a CUDA graph"
+    assert lowered_for_cuda(monkeypatch, implementation, layer, *arrays(**shape)).count("custom_call @mosaic_gpu") == 3
+
+
+@pytest.mark.parametrize(
+    ("implementation", "cache_dtype"),
+    [
+        ("hopper", "bfloat16"),
+        pytest.param("hopper", "float8_e4m3fn", marks=pytest.mark.slow),
+        pytest.param("ampere", "bfloat16", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize(
+    "options",
+    [dict(causal=False, bias=[[0.5] * 9] * 8), dict(sinks=4, window=40)],
+    ids=["unmasked-bias", "sinks"],
+)
+def test_options_lower_for_cuda_as_two_launches(monkeypatch, options, implementation, cache_dtype):
+    attend = functools.partial(prefix_attention, implementation=implementation, **options)
+    text = lowered_for_cuda(monkeypatch, implementation, attend, *arrays(cache_dtype=cache_dtype))
+    assert text.count("custom_call @mosaic_gpu") == 2
 
 
 def test_paged_attention_lowers_for_cuda_as_two_launches(monkeypatch):

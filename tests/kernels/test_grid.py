@@ -1,4 +1,4 @@
-"""The acceptance grid for `prefix_attention`: 216 cases on each kernel, against dense float32 attention.
+"""The acceptance grid for `prefix_attention`, against dense float32: 216 cases on each kernel, and 15 with options.
 
 pytest tests/kernels/test_grid.py -n 8 --dist loadgroup
 """
@@ -27,6 +27,9 @@ LENGTHS, STARTS = CACHED + NEW, np.cumsum([0, *NEW])
 TABLE = _rng.permutation(PAGES).reshape(SEQS, -1)
 USED = np.zeros((PAGES, PAGE), bool)
 USED[TABLE] = (np.arange(2 * MOST) < LENGTHS[:, None]).reshape(SEQS, -1, PAGE)
+REACH = 128
+NO_BIAS = np.zeros((HEADS, 2 * REACH + 1), np.float32)
+BIAS = _rng.standard_normal(NO_BIAS.shape, np.float32)
 
 
 def quick_jit(function, **options):
@@ -54,7 +57,7 @@ def draw(group, dim, cache_dtype, tiny, used):
 
 
 @quick_jit
-def errors(out, q, caches, scales, window, slopes, pages, start, cached, new):
+def errors(out, q, caches, scales, window, slopes, pages, start, cached, new, causal=True, sinks=0, bias=NO_BIAS):
     """One sequence's relative L2 error, and its largest absolute error."""
     query, key = jnp.arange(MOST), jnp.arange(2 * MOST)
     k, v = (
@@ -63,9 +66,11 @@ def errors(out, q, caches, scales, window, slopes, pages, start, cached, new):
         for cache, name in zip(caches, ("k_scale", "v_scale"), strict=True)
     )  # fmt: skip
     rows, got = (x.at[start + query].get(mode="clip").astype(jnp.float32) for x in (q, out))
-    distance = cached + query[:, None] - key
+    distance = cached * causal + query[:, None] - key
     scores = jnp.einsum("qhd,khd->hqk", rows, k, precision="highest") / q.shape[2] ** 0.5
-    scores = jnp.where((distance >= 0) & (distance < window), scores - slopes[:, None, None] * distance, -jnp.inf)
+    scores += jnp.asarray(bias)[:, REACH - distance.clip(-REACH, REACH)]
+    seen = jnp.where(causal, (distance >= 0) & ((distance < window) | (key < sinks)), key < cached + new)
+    scores = jnp.where(seen, scores - slopes[:, None, None] * distance, -jnp.inf)
     v = jnp.where((key < cached + new)[:, None, None], v, 0)
     expected = jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores), v, precision="highest")
     error, expected = (jnp.where((query < new)[:, None, None], x, 0) for x in (got - expected, expected))
@@ -88,6 +93,27 @@ def test_grid(group, dim, cache_dtype, way, window):
             assert (absolute <= (1e-6 if cache_dtype == "float16" else 1e-3)).all(), absolute
         else:
             assert (relative <= TOLERANCE["float16"]).all(), relative
+
+
+@pytest.mark.parametrize(
+    "options",
+    [dict(causal=False), dict(causal=False, bias=BIAS), dict(bias=BIAS), dict(sinks=4), dict(sinks=150)],
+    ids=["unmasked", "unmasked-bias", "bias", "4-sinks", "150-sinks"],
+)
+@pytest.mark.parametrize("way", ON_CARD)
+@pytest.mark.parametrize(
+    ("group", "dim", "cache_dtype"), [(1, 128, "float16"), (8, 96, "float8_e4m3fn"), (64, 24, "float8_e5m2")]
+)
+def test_options_grid(group, dim, cache_dtype, way, options):
+    q, caches, scales = draw(group, dim, cache_dtype, False, USED)
+    for window in (0, 16, 64, 512) if "sinks" in options else (None,):
+        traced = None if window is None else jnp.int32(window)
+        out = prefix_attention(q, *caches, TABLE, LENGTHS, STARTS, **scales, window=traced, **options, **way)
+        shared = out, q, caches, scales, window or 2 * MOST, np.zeros(HEADS, np.float32)
+        settings = dict(causal=True, sinks=0, bias=NO_BIAS) | options  # so that the reference compiles once
+        sequences = zip(TABLE, STARTS[:-1], CACHED, NEW, strict=True)
+        relative = np.array([errors(*shared, *seq, **settings)[0] for seq in sequences])
+        assert (relative <= TOLERANCE["float16"]).all(), (window, relative)
 
 
 @pytest.mark.parametrize(
