@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxserve.media.seq2seq import encoder_tokens
 from jaxserve.params import group_size, is_ranked, scores_prompt
 from jaxserve.request import CompletionOutput, Detail, Event, FinishReason, Logprob, Request, RequestOutput, Scored
 from jaxserve.text.detokenize import TextStream
@@ -20,7 +21,7 @@ class Transcript:
         self.finished = False
         self.size = group_size(params)
         self._name, self._tokenizer, self._prompt = request.request_id, tokenizer, prompt
-        self._prompt_token_ids = list(request.prompt_token_ids)
+        self._prompt_token_ids, self._encoder_token_ids = list(request.prompt_token_ids), encoder_tokens(request)
         count = params.n if params.use_beam_search else self.size
         self._choices = [_Choice(request, tokenizer, self._prompt_token_ids) for _ in range(count)]
         self._open = count
@@ -79,6 +80,7 @@ class Transcript:
             finished=self.finished,
             num_cached_tokens=self._num_cached_tokens,
             prompt_logprobs=self._prompt_logprobs,
+            encoder_prompt_token_ids=self._encoder_token_ids,
         )
         if self._prompt_logits:
             result.prompt_logits = _matrix(self._prompt_logits, self._scored)

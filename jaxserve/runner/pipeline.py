@@ -20,7 +20,7 @@ from jaxserve.runner.processors import Processor, apply_processors
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.rules import Logits, Text
 from jaxserve.runner.sampler import Guesses, Sampler, Scores, listed_scores, masked, score
-from jaxserve.runner.settings import BREAKS_REPEATS, ENDS_REQUEST
+from jaxserve.runner.settings import BREAKS_REPEATS, ENDS_REQUEST, NEVER_FIRST
 from jaxserve.runner.store import ProgramStore
 from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Sampled
 
@@ -305,6 +305,7 @@ def _constrain(
     logits = rules.watermark(logits + state.biases[rows] + state.bans, entry, text)
     logits = rules.penalties(rules.repeats(logits, entry, text, marks & BREAKS_REPEATS != 0), entry, text)
     too_early = (length - entry.prompt_length < entry.min_tokens) & (marks & ENDS_REQUEST != 0)
+    too_early |= (length == entry.prompt_length) & (marks & NEVER_FIRST != 0)
     logits = rules.bad_words(jnp.where(too_early, -jnp.inf, masked(logits, mask)), text, state.words[rows])
     logits = apply_processors(logits, entry, text, processors)
 

@@ -16,7 +16,16 @@ from jaxserve.runner import settings
 from jaxserve.runner.batch import sample_buckets
 from jaxserve.runner.forward import Samples, Weights
 from jaxserve.runner.programs import Call, Program
-from jaxserve.runner.settings import DRAWN, ENDS_REQUEST, IN_PROMPT, METHODS, ONE_OUTPUT, SHORTLISTED, Settings
+from jaxserve.runner.settings import (
+    DRAWN,
+    ENDS_REQUEST,
+    IN_PROMPT,
+    METHODS,
+    NEVER_FIRST,
+    ONE_OUTPUT,
+    SHORTLISTED,
+    Settings,
+)
 from jaxserve.runner.store import ProgramStore
 from jaxserve.scheduler.plan import Admission
 
@@ -200,6 +209,7 @@ def _adjust(
     seen = marks[rows]
     outputs = seen // ONE_OUTPUT
     too_early = (positions < row.may_end_from)[:, None] & (seen & ENDS_REQUEST != 0)
+    too_early |= (positions == row.first)[:, None] & (seen & NEVER_FIRST != 0)
     adjusted = jnp.where(too_early, -jnp.inf, logits + biases[rows])
     penalty = jnp.where((seen & IN_PROMPT != 0) | (outputs > 0), row.repetition_penalty[:, None], 1)
     adjusted = jnp.where(adjusted > 0, adjusted / penalty, adjusted * penalty)

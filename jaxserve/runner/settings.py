@@ -20,7 +20,7 @@ from jaxserve.scheduler.plan import Admission
 GREEDY, DRAWN, SHORTLISTED, SEARCHED = METHODS = range(4)
 
 # What a row's marks say about each token of the vocabulary.
-IN_PROMPT, ENDS_REQUEST, BREAKS_REPEATS, ONE_OUTPUT = 1, 2, 4, 8
+IN_PROMPT, ENDS_REQUEST, BREAKS_REPEATS, NEVER_FIRST, ONE_OUTPUT = 1, 2, 4, 8, 16
 
 
 class Settings(NamedTuple):
@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     top_k: Any
     seed_high: Any
     seed_low: Any
+    first: Any  # the position of the first output
     may_end_from: Any  # the first position at which `min_tokens` allows an end token
     adjust_until: Any  # the first position whose logits need no penalty, bias or ban
     marked_until: Any  # the first position whose token was not yet in the marks when the row was admitted
@@ -47,10 +48,10 @@ _FLOATS = Settings._fields.index("top_k")
 
 
 def row_settings(admission: Admission, seed: int) -> Int32[np.ndarray, " settings"]:
-    params = admission.request.params
-    may_end_from = min(len(admission.request.prompt_token_ids) + params.min_tokens, INT32_MAX)
+    params, first = admission.request.params, len(admission.request.prompt_token_ids)
+    may_end_from = min(first + params.min_tokens, INT32_MAX)
     penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
-    biased = params.logit_bias or params.allowed_token_ids or params.bad_words_ids
+    biased = params.logit_bias or params.allowed_token_ids or params.bad_words_ids or admission.request.banned_first
     settings = Settings(
         temperature=params.temperature,
         top_p=params.top_p,
@@ -61,6 +62,7 @@ def row_settings(admission: Admission, seed: int) -> Int32[np.ndarray, " setting
         top_k=max(params.top_k, 0),
         seed_high=seed >> 32,
         seed_low=seed % 2**32,
+        first=first,
         may_end_from=may_end_from,
         adjust_until=INT32_MAX if penalised or biased else may_end_from,
         marked_until=len(admission.tokens),
@@ -114,6 +116,7 @@ def row_marks(
     marks[admission.tokens[:prompt_length]] |= IN_PROMPT
     marks[list(end_ids(params, eos_token_ids))] |= ENDS_REQUEST
     marks[list(params.dry_sequence_breaker_ids or ())] |= BREAKS_REPEATS
+    marks[list(admission.request.banned_first)] |= NEVER_FIRST
     biases = np.full(vocab_size, -np.inf if params.allowed_token_ids else 0, np.float32)
     biases[list(params.allowed_token_ids or ())] = 0
     biases[[word[0] for word in params.bad_words_ids or () if len(word) == 1]] = -np.inf

@@ -1,0 +1,1 @@
+"""Encoder-decoder models: Whisper and T5."""
