@@ -4,24 +4,30 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from jaxserve import checks
 from jaxserve.config import EngineInfo, EngineOptions
 from jaxserve.errors import InvalidInputError
+from jaxserve.media import placeholders, seq2seq
+from jaxserve.media.tiles import Tiled
 from jaxserve.params import MAX_OFFERS, SamplingParams, group_size, guide_field
-from jaxserve.request import MAX_LOGITS_BYTES, Request, end_ids
+from jaxserve.request import MAX_LOGITS_BYTES, Media, Request, end_ids
 from jaxserve.scheduler.groups import length_limit
+from jaxserve.scheduler.media import check as check_media
 from jaxserve.scheduler.state import limits_of
-from jaxserve.text import grammar
+from jaxserve.text import chat, grammar
 from jaxserve.text.grammar_text import text_matcher
 from jaxserve.text.tokenizer import Tokenizer, load_tokenizer
 
 type Prompt = str | Sequence[int] | np.ndarray | Mapping[str, Any]
 
 MAX_NAME_LENGTH = 1024  # of a request id or a salt
+
+_TEXT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds")
+_MEDIA_KEYS = ("multi_modal_data", "prompt_embedding_table", "prompt_embeds")
 
 
 def tokenizer_for(options: EngineOptions) -> Tokenizer | None:
@@ -49,14 +55,20 @@ def make_request(
     adapter: str | None = None,
 ) -> Request:
     """A request that the engine can run to its end, or an `InvalidInputError`."""
-    field, value, salt = _unpack(prompt)
     if not isinstance(params, SamplingParams):
         checks.refuse("sampling_params", "a SamplingParams", params)
-    if field == "prompt":
-        if not isinstance(value, str) or not value:
-            checks.refuse("prompt", "a string that is not empty", value)
-        value = require(tokenizer, "a text prompt").encode(value, max_model_len=text_limit(info, params))
-    tokens = _checked_tokens(field, value, info, params)
+    if adapter is not None and not info.max_loras:
+        raise InvalidInputError("adapter needs an engine with enable_lora or lora_modules")
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    media: tuple[Media, ...]
+    banned_first: tuple[int, ...] = ()
+    if info.encoder and info.encoder.cross:
+        split = seq2seq.split(info, tokenizer, prompt, params)
+        params, media, banned_first = split.params, (split.media,), split.banned_first
+        tokens = _fitted("decoder_prompt", _integers("decoder_prompt", split.tokens), info, params)
+        checks.token_ids("each token id of decoder_prompt", tokens, info.vocab_size)
+    else:
+        tokens, media = _tokens_and_media(info, tokenizer, prompt, params)
     params = _checked_params(params, len(tokens), info, tokenizer)
     request = Request(
         request_id=checks.text("request_id", request_id, MAX_NAME_LENGTH),
@@ -66,7 +78,11 @@ def make_request(
         cache_salt=None if salt is None else checks.text("cache_salt", salt, MAX_NAME_LENGTH),
         grammar=_grammar(params, info, tokenizer),
         adapter=None if adapter is None else checks.text("adapter", adapter, MAX_NAME_LENGTH),
+        media=media,
+        banned_first=banned_first,
     )
+    if media:
+        check_media(request, limits_of(info))
     if params.prompt_logits or params.output_logits or group_size(params) > 1:
         _check_size(request, info)
     return request
@@ -76,6 +92,8 @@ def chat_prompt(
     info: EngineInfo, tokenizer: Tokenizer | None, messages: Sequence[Mapping[str, Any]], params: object
 ) -> dict[str, Any]:
     """The prompt for the assistant's next turn."""
+    if info.encoder and info.encoder.cross:
+        raise InvalidInputError(f"{info.model} is an encoder-decoder, which takes a prompt and no messages")
     limit = text_limit(info, params)
     ids = require(tokenizer, "messages").encode_chat(messages, max_model_len=limit)
     if limit and len(ids) >= limit:  # `make_request` would blame a field that the caller never gave
@@ -83,7 +101,26 @@ def chat_prompt(
             f"messages have {len(ids)} tokens, but at most {limit - 1} fit: "
             f"max_model_len is {limit}, the output included"
         )
-    return {"prompt_token_ids": ids}
+    sources = [source for _, source in chat.images_of(messages)]
+    return {"prompt_token_ids": ids} | ({"multi_modal_data": {"image": sources}} if sources else {})
+
+
+def expanded(info: EngineInfo, tokenizer: Tokenizer | None, prompt: Prompt, params: object = None) -> dict[str, Any]:
+    """The same prompt as ids, with all the tokens of its images. `make_request` will not decode those again."""
+    _, tokens, found, table = _read(info, tokenizer, prompt, None if params is None else text_limit(info, params))
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    media = {"multi_modal_data": {"image": found}, "prompt_embedding_table": table}
+    return {"prompt_token_ids": tokens, "cache_salt": salt} | media
+
+
+def has_media(source: object) -> bool:
+    """Whether a prompt or a conversation has anything but text, which takes long to check however short it is."""
+    if isinstance(source, Mapping):
+        inner = source.get("encoder_prompt")
+        prompts = (source, inner) if isinstance(inner, Mapping) else (source,)
+        return any(prompt.get(key) is not None for prompt in prompts for key in _MEDIA_KEYS)
+    is_chat = isinstance(source, Sequence) and len(source) > 0 and isinstance(source[0], Mapping)
+    return is_chat and any(chat.image_parts(cast(Sequence[Any], source)))
 
 
 def text_limit(info: EngineInfo, params: object) -> int | None:
@@ -92,41 +129,94 @@ def text_limit(info: EngineInfo, params: object) -> int | None:
 
 
 def prompt_text(prompt: Prompt) -> str | None:
-    field, value, _ = _unpack(prompt)
-    return value if field == "prompt" else None
+    text: object = prompt.get("encoder_prompt", prompt) if isinstance(prompt, Mapping) else prompt
+    text = text.get("prompt") if isinstance(text, Mapping) else text
+    return text if isinstance(text, str) else None
 
 
-def _unpack(prompt: Prompt) -> tuple[str, Any, Any]:
-    """The name of the field that holds the prompt, its value, and the salt."""
+def _tokens_and_media(
+    info: EngineInfo, tokenizer: Tokenizer | None, prompt: Prompt, params: SamplingParams
+) -> tuple[list[int], tuple[Media, ...]]:
+    field, whole, found, table = _read(info, tokenizer, prompt, text_limit(info, params))
+    tokens = _fitted(f"{field}, with its images," if found else field, whole, info, params)
+    checks.token_ids(f"each token id of {field}", tokens, info.vocab_size + (0 if table is None else len(table)))
+    if not found and table is None:
+        return tokens, ()
+    if len(tokens) < len(whole):
+        lost = whole[: -len(tokens)] if params.truncation_side == "left" else whole[len(tokens) :]
+        if max(lost) >= info.vocab_size or (info.encoder and info.encoder.settings["image_token_id"] in lost):
+            raise InvalidInputError(
+                f"truncate_prompt_tokens would keep {len(tokens)} of {len(whole)} tokens and cut into an image or a "
+                "soft prompt: raise it, change truncation_side, or leave that part out"
+            )
+    return placeholders.place(info, tokens, found, table)
+
+
+def _read(
+    info: EngineInfo, tokenizer: Tokenizer | None, prompt: Prompt, limit: int | None
+) -> tuple[str, list[int], list[Tiled], np.ndarray | None]:
+    """The field that holds the text, its expanded ids, the images and the table. It is not truncated yet."""
     if not isinstance(prompt, Mapping):
-        return "prompt" if isinstance(prompt, str) else "prompt_token_ids", prompt, None
-    keys = [key for key in prompt if key != "cache_salt"]
-    if keys not in (["prompt"], ["prompt_token_ids"]):
-        checks.refuse("a prompt's keys", "either prompt or prompt_token_ids, and optionally cache_salt", list(prompt))
-    return keys[0], prompt[keys[0]], prompt.get("cache_salt")
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    field = _text_key(info, prompt)
+    value, table = prompt[field], prompt.get("prompt_embedding_table")
+    if field == "prompt_embeds":
+        if table is not None:
+            raise InvalidInputError("prompt_embeds is the whole prompt, so it takes no prompt_embedding_table")
+        table = placeholders.read_table(info, field, value)
+        value = range(info.vocab_size, info.vocab_size + len(table))
+    elif table is not None:
+        table = placeholders.read_table(info, "prompt_embedding_table", table)
+    if field == "prompt":
+        if not isinstance(value, str) or not value:
+            checks.refuse("prompt", "a string that is not empty", value)
+        value = require(tokenizer, "a text prompt").encode(value, max_model_len=limit)
+    tokens = _integers(field, value, limit)
+    found = placeholders.read_images(info, prompt.get("multi_modal_data"))
+    return field, placeholders.expand(info, tokenizer, tokens, found), found, table
 
 
-def _checked_tokens(field: str, tokens: Any, info: EngineInfo, params: SamplingParams) -> list[int]:
+def _text_key(info: EngineInfo, prompt: Mapping[str, Any]) -> str:
+    if apart := [key for key in ("encoder_prompt", "decoder_prompt") if key in prompt]:
+        raise InvalidInputError(f"{apart[0]} needs an encoder-decoder, which {info.model} is not")
+    optional = ("multi_modal_data", "prompt_embedding_table", "cache_salt")
+    keys = [key for key in prompt if key not in optional]
+    if len(keys) != 1 or keys[0] not in _TEXT_KEYS:
+        wanted = f"either {' or '.join(_TEXT_KEYS)}, and optionally {', '.join(optional)}"
+        checks.refuse("a prompt's keys", wanted, list(prompt))
+    return keys[0]
+
+
+def _integers(field: str, tokens: Any, limit: int | None = None) -> list[int]:
     if hasattr(tokens, "tolist"):  # an array from any library
         tokens = tokens.tolist()
     if isinstance(tokens, str | bytes) or not isinstance(tokens, Sequence):
         checks.refuse(field, "a list of token ids", tokens)
     if not tokens:
         raise InvalidInputError(f"{field} must have at least one token")
+    if limit is not None:
+        _check_length(field, len(tokens), limit)
+    if not all(issubclass(kind, numbers.Integral) and kind is not bool for kind in set(map(type, tokens))):
+        checks.refuse(field, "a list of integers", tokens)
+    return list(map(int, tokens))
+
+
+def _fitted(field: str, tokens: list[int], info: EngineInfo, params: SamplingParams) -> list[int]:
     if kept := params.truncate_prompt_tokens:
         if kept == -1:
             room = info.max_model_len - (params.max_tokens or 1)
             kept = room if room > 0 else info.max_model_len - 1
-        tokens = list(tokens)[-kept:] if params.truncation_side == "left" else list(tokens)[:kept]
-    if len(tokens) >= info.max_model_len:
+        tokens = tokens[-kept:] if params.truncation_side == "left" else tokens[:kept]
+    _check_length(field, len(tokens), info.max_model_len)
+    return tokens
+
+
+def _check_length(field: str, length: int, max_model_len: int) -> None:
+    if length >= max_model_len:
         raise InvalidInputError(
-            f"{field} has {len(tokens)} tokens, but at most {info.max_model_len - 1} fit: "
-            f"max_model_len is {info.max_model_len}, the output included"
+            f"{field} has {length} tokens, but at most {max_model_len - 1} fit: "
+            f"max_model_len is {max_model_len}, the output included"
         )
-    if not all(issubclass(kind, numbers.Integral) and kind is not bool for kind in set(map(type, tokens))):
-        checks.refuse(field, "a list of integers", tokens)
-    checks.token_ids(f"each token id of {field}", tokens, info.vocab_size)
-    return list(map(int, tokens))
 
 
 def _checked_params(

@@ -72,6 +72,7 @@ WITH_ENCODER = {
     "llava": ("vision", "LLaVA (LlavaForConditionalGeneration)"),
     "whisper": ("seq2seq", "Whisper (WhisperForConditionalGeneration)"),
     "t5": ("seq2seq", "T5 (T5ForConditionalGeneration)"),
+    "mt5": ("seq2seq", "mT5 (MT5ForConditionalGeneration)"),
 }
 
 SUPPORTED = ", ".join(

@@ -18,12 +18,14 @@ _CUT_TOKENS = 256
 _CHARACTERS_A_TOKEN = 6  # more than most text has, so most prompts that fit are tokenised once
 # As in transformers. These declare a class that is not theirs, such as GPT-2's, which would split text elsewhere.
 _NEVER_REBUILT = ("mistral", "phi3")
+# Where a model that takes images may keep its chat template. The first that has one wins over the tokenizer's.
+_PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
 
 
 class Tokenizer:
     """Calls the Rust tokenizer directly: transformers' wrapper changes its settings as it encodes, so threads clash."""
 
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, image_token_id: object = None) -> None:
         self._pretrained = pretrained
         if isinstance(pretrained.chat_template, str):  # transformers would put the file's BOM into every prompt
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
@@ -38,6 +40,9 @@ class Tokenizer:
         self._token_texts: dict[int, str] = {}
         self._bos: int | None = pretrained.bos_token_id
         self._adds_bos = self.encode("")[:1] == [self._bos]
+        added = {token: entry.content for token, entry in self._backend.get_added_tokens_decoder().items()}
+        usual = "<image>" if "<image>" in added.values() else None
+        self._image_token = added.get(image_token_id) if isinstance(image_token_id, int) else usual
 
     def encode(self, text: str, *, add_special_tokens: bool = True, max_model_len: int | None = None) -> list[int]:
         """A text far past `max_model_len` is refused before all of it is tokenised."""
@@ -47,14 +52,18 @@ class Tokenizer:
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, max_model_len: int | None = None
     ) -> list[int]:
         """A conversation's ids. They start with one BOS if the template or the tokenizer adds any."""
-        text = render_chat(self._pretrained, messages, add_generation_prompt=add_generation_prompt)
+        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt)
+        return self.encode_rendered(text, max_model_len=max_model_len)
+
+    def encode_rendered(self, text: str, *, max_model_len: int | None = None) -> list[int]:
+        """As `encode_chat`, from the text of `render_chat`."""
         ids = self._encode("messages", text, False, max_model_len)
         leading = next((index for index, token in enumerate(ids) if token != self._bos), len(ids))
         return [self._bos, *ids[leading:]] if self._bos is not None and (leading or self._adds_bos) else ids
 
     def render_chat(self, messages: Sequence[Message], **options: Any) -> str:
         """A conversation's text. The options are those of `chat.render_chat`."""
-        return render_chat(self._pretrained, messages, **options)
+        return render_chat(self._pretrained, messages, image_token=self._image_token, **options)
 
     @property
     def chat_template(self) -> Any:
@@ -111,7 +120,8 @@ class Tokenizer:
 
 def load_tokenizer(name: PathLike, *, revision: str | None = None, download_dir: PathLike | None = None) -> Tokenizer:
     """The tokenizer of a hub name or folder."""
-    checkpoint = open_checkpoint(name, (*TOKENIZER_FILES, "config.json"), revision=revision, download_dir=download_dir)
+    files = (*TOKENIZER_FILES, *_PROCESSOR_FILES, "config.json")
+    checkpoint = open_checkpoint(name, files, revision=revision, download_dir=download_dir)
     if not (checkpoint.folder / "tokenizer.json").is_file():
         raise checkpoint.missing(
             "tokenizer.json",
@@ -120,18 +130,21 @@ def load_tokenizer(name: PathLike, *, revision: str | None = None, download_dir:
         )
     # Read here first, since transformers' errors do not name the file.
     settings, definition, *_ = [checkpoint.read_json(file) or {} for file in TOKENIZER_FILES if file.endswith(".json")]
-    model_type = (checkpoint.read_json("config.json") or {}).get("model_type")
+    config = checkpoint.read_json("config.json") or {}
+    templates = [(checkpoint.read_json(file) or {}).get("chat_template") for file in _PROCESSOR_FILES]
 
     import transformers  # takes seconds, which a process that loads no tokenizer is spared
 
     try:
-        if model_type not in _NEVER_REBUILT and _is_rebuilt(settings, definition):
+        if config.get("model_type") not in _NEVER_REBUILT and _is_rebuilt(settings, definition):
             # An empty configuration leaves the choice of class to the tokenizer's own files.
             blank = transformers.PreTrainedConfig()
             load = functools.partial(transformers.AutoTokenizer.from_pretrained, config=blank, trust_remote_code=False)
         else:
             load = transformers.PreTrainedTokenizerFast.from_pretrained
-        return Tokenizer(load(checkpoint.folder))
+        pretrained = load(checkpoint.folder)
+        pretrained.chat_template = next(filter(None, templates), pretrained.chat_template)
+        return Tokenizer(pretrained, config.get("image_token_id", config.get("image_token_index")))
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise CheckpointError(
             f"A file in {checkpoint.folder} is not as transformers reads it ({error}). "

@@ -1,0 +1,1 @@
+"""SmolVLM and LLaVA: the one Llama, with a vision tower whose outputs stand in for some tokens."""
