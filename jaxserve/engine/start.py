@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -11,12 +12,14 @@ from typing import Any
 import jax
 
 from jaxserve import models
-from jaxserve.config import EngineInfo, EngineOptions
+from jaxserve.config import EncoderInfo, EngineInfo, EngineOptions
+from jaxserve.engine import applicable
 from jaxserve.errors import InvalidInputError
+from jaxserve.models import kinds
 from jaxserve.models.drafts import open_draft
-from jaxserve.models.loading import open_model
 from jaxserve.runner import memory
-from jaxserve.runner.programs import Program
+from jaxserve.runner.programs import Program, compile_all
+from jaxserve.runner.shares import Shares
 from jaxserve.runner.speculative.speculator import most_samples
 from jaxserve.runner.step import Runner
 from jaxserve.speculation import MAX_DRAFTS
@@ -48,6 +51,8 @@ def start(options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = F
         pool.shutdown(wait=False)
     with phases.timed("cache"):
         runner.forward.cache, runner.forward.pools = jax.block_until_ready(outline.make_pages(outline.num_pages))
+        if runner.encoding:
+            runner.encoding.pool = jax.block_until_ready(runner.encoding.make_pool(outline.encoder_pages))
     if ahead:
         with phases.timed("first runs"):
             runner.rehearse(largest_only=not warm)
@@ -63,8 +68,9 @@ class _Outline:
 
     def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
         self._options = options
+        applicable.check_sinks(options)
         source: dict[str, Any] = {"revision": options.revision, "download_dir": options.download_dir}
-        config = models.load_config(options.model, **source)
+        config = kinds.load_config(options.model, **source)
         self._wanted_length = config.length(options.max_model_len)
         if options.max_model_len is None and self._wanted_length < config.longest:
             logger.info(
@@ -81,32 +87,59 @@ class _Outline:
             "max_rows": most_samples(options.speculative_config, self._max_num_seqs),
             "max_tokens": options.max_num_batched_tokens or (2048 if gpu else 256),
         }
-        target = open_model(
+        target = kinds.open_model(
             options.model,
             dtype=options.dtype,
             load_format=options.load_format,
             quantization=options.quantization,
             max_model_len=options.max_model_len,
             max_window=options.max_attention_window_size,
+            sinks=options.sink_token_length,
             **source,
         )
+        self._model, callers_bytes = target.outline(), memory.bytes_in_use()
+        encoder: EncoderInfo | None = getattr(self._model, "encoder_info", None)
+        applicable.check_encoder(options, encoder)
         draft = options.speculative_config and open_draft(options.speculative_config, options, target)
         self.unread = [target, draft] if draft else [target]
-        self._model, callers_bytes = target.outline(), memory.bytes_in_use()
-        self.runner = Runner(
-            self._model, options, tokenizer, draft=draft and draft.outline(), **self._sizes, eos_token_ids=self._ends
+        shares = self._shares = Shares(
+            options=options,
+            encoder=encoder,
+            max_num_images=applicable.max_num_images(options, encoder),
+            max_model_len=self._wanted_length,
+            max_num_seqs=self._max_num_seqs,
+            max_tokens=self._sizes["max_tokens"],
         )
+        # What the runner allocates now, as the adapters' slots, shows in the device's own count.
+        self.runner = Runner(
+            self._model,
+            options,
+            tokenizer,
+            draft=draft and draft.outline(),
+            encoder=encoder if shares.cross_fraction or shares.max_num_images else None,
+            **self._sizes,
+            eos_token_ids=self._ends,
+        )
+        self._fit(callers_bytes, memory.guess_step_bytes(config, **self._sizes))
+
+    def _fit(self, callers_bytes: int, step_bytes: int) -> None:
+        """Sizes the pages by a guess of the largest step."""
+        options, shares, encoding = self._options, self._shares, self.runner.encoding
+        own, encoders = memory.size_of(self._page_shapes(1)), memory.size_of(self._pool_shapes(1))
+        self._embedded_bytes = shares.embedded_pages * encoders
         self._budget = memory.Budget(
             options=options,
-            page_bytes=memory.size_of(self._page_shapes(1)),
-            most_useful_pages=self._max_num_seqs * -(-self._wanted_length // options.block_size),
+            page_bytes=math.ceil(own + shares.cross_fraction * (encoders - own)),
+            most_useful_pages=shares.most_useful_pages,
             callers_bytes=callers_bytes,
         )
         if memory.is_fitted(options):
             self._budget.note_limit()
-        weight_bytes = memory.size_of([weights.arrays for weights in self.runner.weights])
+            if encoding and (programs := compile_all(encoding.encoder_calls())):
+                step_bytes += memory.planned_bytes(programs)
+        weight_bytes = memory.size_on_device([weights.arrays for weights in self.runner.weights])
         try:
-            self._resize(weight_bytes, memory.guess_step_bytes(config, **self._sizes))
+            self._resize(weight_bytes, step_bytes)
         except InvalidInputError:
             if not memory.is_fitted(options):
                 raise
@@ -128,14 +161,14 @@ class _Outline:
 
     def shrink_to_fit(self, step_bytes: int) -> bool:
         """Checks the cache's size against the memory that the weights took, and says whether it had to change."""
-        budget, before = self._budget, self.num_pages
-        spare = budget.spare(unloaded_bytes=0, step_bytes=step_bytes) + memory.ROUNDING_BYTES
+        budget, before = self._budget, self._total_pages
+        spare = budget.spare(unloaded_bytes=self._embedded_bytes, step_bytes=step_bytes) + memory.ROUNDING_BYTES
         if spare < before * budget.page_bytes:
             self._resize(0, step_bytes)
             logger.warning("Less memory is free than foreseen, so the steps are compiled again for a smaller cache")
-        sizes = step_bytes / memory.GIB, self.num_pages * budget.page_bytes / memory.GIB
+        sizes = step_bytes / memory.GIB, self._total_pages * budget.page_bytes / memory.GIB
         logger.info("The largest step needs %.2f GiB, and the cache has %.2f GiB", *sizes)
-        return self.num_pages != before
+        return self._total_pages != before
 
     def info(self) -> EngineInfo:
         options, model = self._options, self._model
@@ -161,13 +194,25 @@ class _Outline:
             max_loras=options.max_loras * options.enable_lora,
             max_lora_rank=options.max_lora_rank * options.enable_lora,
             hidden_size=model.config.hidden_size,
+            encoder=self._shares.encoder,
+            encoder_pages=self.encoder_pages,
+            max_num_images=self._shares.max_num_images,
+            max_prompt_embedding_table_size=options.max_prompt_embedding_table_size,
         )
 
     def _page_shapes(self, num_pages: int) -> Any:
         return jax.eval_shape(lambda: self.make_pages(num_pages))
 
+    def _pool_shapes(self, num_pages: int) -> Any:
+        encoding = self.runner.encoding
+        return encoding and jax.eval_shape(lambda: encoding.make_pool(num_pages))
+
     def _resize(self, unloaded_bytes: int, step_bytes: int) -> None:
-        self.num_pages = self._budget.count_pages(unloaded_bytes=unloaded_bytes, step_bytes=step_bytes)
+        unloaded_bytes += self._embedded_bytes
+        self._total_pages = self._budget.count_pages(unloaded_bytes=unloaded_bytes, step_bytes=step_bytes)
+        self.num_pages, self.encoder_pages = self._shares.split(self._total_pages)
+        if self.runner.encoding:
+            self.runner.encoding.pool = self._pool_shapes(self.encoder_pages)
         tokens = self.num_pages * self._options.block_size
         self._max_model_len = memory.fitted_length(self._options, self._wanted_length, tokens, self.runner.window)
         cache, pools = self._page_shapes(self.num_pages)

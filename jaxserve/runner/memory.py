@@ -39,6 +39,12 @@ def size_of(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def size_on_device(tree: Any) -> int:
+    """Without the weights that are streamed from the host."""
+    leaves = jax.tree.leaves(tree)
+    return size_of([leaf for leaf in leaves if getattr(leaf.sharding, "memory_kind", None) != "pinned_host"])
+
+
 def is_fitted(options: EngineOptions) -> bool:
     """Whether the cache takes what the model and its largest step leave."""
     return (options.kv_cache_tokens is None or options.kv_cache_free_gpu_mem_fraction is not None) and on_gpu()
@@ -56,7 +62,7 @@ class Budget:
     callers_bytes: int  # what the device held before the engine started
 
     def count_pages(self, *, unloaded_bytes: int, step_bytes: int) -> int:
-        """`unloaded_bytes` are those of the weights that the device does not hold yet."""
+        """`unloaded_bytes` are those of the weights, and of other arrays, that the device does not hold yet."""
         options = self.options
         if options.kv_cache_tokens is not None and not is_fitted(options):
             pages = -(-options.kv_cache_tokens // options.block_size)

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
-from jaxserve.config import EngineOptions
+from jaxserve.config import EncoderInfo, EngineOptions
 from jaxserve.runner import batch
 from jaxserve.runner.adapters import AdapterSlots
 from jaxserve.runner.batch import Layout
 from jaxserve.runner.choosing import Chooser
+from jaxserve.runner.encoding import Encoding
 from jaxserve.runner.forward import Forward, Weights
 from jaxserve.runner.guides import Guides
 from jaxserve.runner.launched import Launched
@@ -44,10 +46,12 @@ class Runner:
         tokenizer: Tokenizer | None,
         *,
         draft: Any,
+        encoder: EncoderInfo | None,
         max_rows: int,
         max_tokens: int,
         eos_token_ids: tuple[int, ...],
     ) -> None:
+        """`encoder` is None unless the model's is to be run."""
         gpu = jax.default_backend() == "gpu"
         self._weights, self._max_rows = Weights(model), max_rows
         self.weights = [self._weights, Weights(draft)] if draft else [self._weights]
@@ -63,7 +67,7 @@ class Runner:
             self._store,
             max_rows=max_rows,
             vocab_size=model.config.vocab_size,
-            known_ids=tokenizer.known_ids if tokenizer else None,
+            known_ids=_allowed_ids(model, tokenizer),
             eos_token_ids=eos_token_ids,
         )
         entries, positions = _GPU_SLICES if gpu else _CPU_SLICES
@@ -91,7 +95,12 @@ class Runner:
         self.speculator = Speculator(proposer, self._sampler, self._store, max_rows=max_rows, max_tokens=max_tokens)
         slots = {"max_loras": options.max_loras, "max_rank": options.max_lora_rank, "max_rows": max_rows}
         self.adapters = AdapterSlots(model, self._store, **slots) if options.enable_lora else None
-        self.riders: list[Rider] = [self.adapters] if self.adapters else []
+        self.encoding: Encoding | None = None
+        if encoder or options.max_prompt_embedding_table_size:
+            self.encoding = Encoding(
+                self._weights, self._store, options, encoder, max_rows=max_rows, max_tokens=max_tokens
+            )
+        self.riders: list[Rider] = [rider for rider in (self.adapters, self.encoding) if rider]
         self._chooser = Chooser(self._sampler, self._pipeline, self.guides, self.speculator, self._sample_buckets)
 
     def attach(self, cache: Any, pools: Any, max_model_len: int) -> None:
@@ -175,3 +184,8 @@ class Runner:
         largest_first = slice(None, -2 if largest_only else None, -1)
         layouts = [Layout(size, self._max_rows) for size in self._token_buckets.sizes[largest_first]]
         return layouts, self._sample_buckets.sizes[largest_first]
+
+
+def _allowed_ids(model: Any, tokenizer: Tokenizer | None) -> Int[np.ndarray, " allowed"]:
+    known = tokenizer.known_ids if tokenizer else np.arange(model.config.vocab_size)
+    return known[~np.isin(known, list(getattr(model, "banned_ids", ())))]
