@@ -191,6 +191,7 @@ class _Outline:
             window=self.runner.window,
             speculative_method=options.speculative_config and options.speculative_config.method,
             max_draft_tokens=min(MAX_DRAFTS, min(self._sizes.values()) - 1),
+            sink_token_length=options.sink_token_length,
             max_loras=options.max_loras * options.enable_lora,
             max_lora_rank=options.max_lora_rank * options.enable_lora,
             hidden_size=model.config.hidden_size,

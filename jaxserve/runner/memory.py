@@ -132,8 +132,9 @@ def spare_bytes(stats: dict[str, int], utilization: float, callers_bytes: int) -
 
 
 def fitted_length(options: EngineOptions, wanted: int, cache_tokens: int, window: int | None = None) -> int:
-    """With a `window` whose pages are freed, a cache that holds it will do for any length."""
-    enough = wanted if window is None else min(wanted, window_pages(window, options.block_size) * options.block_size)
+    """With a `window` whose pages are freed, a cache that holds it and the sinks will do for any length."""
+    size = options.block_size
+    enough = wanted if window is None else min(wanted, window_pages(window, options.sink_token_length, size) * size)
     if enough <= cache_tokens:
         return wanted
     more = "gpu_memory_utilization" if is_fitted(options) else "kv_cache_tokens"

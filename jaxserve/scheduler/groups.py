@@ -53,7 +53,7 @@ def release_followers(draft: Draft) -> None:
             columns.computed[row], columns.filled[row], columns.sealed[row] = job.fork_at, shared, shared
             if draft.limits.window:  # the leader had no pages yet for the end of a long prompt
                 prompt, columns.dropped[row] = pages.unpack(draft.tables[leader])[:shared], columns.dropped[leader]
-                draft.pool = pages.share(draft.pool, prompt[columns.dropped[row] :])
+                draft.pool = pages.share(draft.pool, prompt[draft.limits.sink_pages + columns.dropped[row] :])
                 draft.tables[row] = prompt.tobytes() + draft.tables[row][prompt.nbytes :]
             draft.forks += (Fork(row, None, _partial_copy(draft, leader, row, job.fork_at), leader),)
 
@@ -102,7 +102,8 @@ def _take_over(draft: Draft, row: int, parent: int) -> None:
     full = known // draft.limits.block_size
     own, theirs = pages.unpack(draft.tables[row])[:full], pages.unpack(draft.tables[parent])[:full]
     places = (own != theirs).nonzero()[0]
-    places = places[places >= columns.dropped[row]]
+    sinks = draft.limits.sink_pages
+    places = places[(places < sinks) | (places >= sinks + columns.dropped[row])]
     if len(places):
         draft.pool = pages.release(pages.share(draft.pool, theirs[places]), own[places])
         draft.tables[row] = theirs.tobytes() + draft.tables[row][full * PAGE.itemsize :]

@@ -241,10 +241,9 @@ def _admit(draft: Draft, job: Job, row: int, hits: pages.Pages) -> Admission | N
 def _seat_followers(draft: Draft, job: Job, leader: int, cached: int) -> None:
     columns, rows = draft.columns, [leader]
     shared, span = groups.shared_pages(job, draft.limits), columns.span.item(leader)
-    if draft.limits.window:  # they get the prompt's pages once it has been computed
-        prompt_pages, dropped = np.zeros(shared, pages.PAGE), shared
-    else:
-        prompt_pages, dropped = pages.unpack(draft.tables[leader])[:shared], 0
+    # With a window, they get the prompt's pages past its sinks once it has been computed.
+    dropped = max(shared - draft.limits.sink_pages, 0) if draft.limits.window else 0
+    prompt_pages = np.pad(pages.unpack(draft.tables[leader])[: shared - dropped], (0, dropped))
     for follower in job.followers:
         rows.append(int(columns.since.argmax()))
         _seat(draft, follower, rows[-1], prompt_pages, cached, dropped, draft.limits.pages_behind(job.fork_at) + span)
@@ -261,10 +260,10 @@ def _seat_followers(draft: Draft, job: Job, leader: int, cached: int) -> None:
 
 
 def _seat(draft: Draft, job: Job, row: int, shared: pages.Pages, cached: int, dropped: int, most: int) -> None:
-    """Its table starts with `shared`, of which it does not hold the first `dropped`, and has at most `most` pages."""
+    """Its table starts with `shared`, of which it has `dropped` some, and has at most `most` pages."""
     columns, known = draft.columns, job.known
     count = min(draft.limits.pages_for(known), most) - len(shared)
-    draft.pool, fresh = pages.allocate(pages.share(draft.pool, shared[dropped:]), count)
+    draft.pool, fresh = pages.allocate(pages.share(draft.pool, draft.limits.kept(shared, dropped)), count)
     columns.dropped[row] = dropped
     draft.occupy(row, job, shared.tobytes() + fresh.tobytes())
     columns.cached[row] = cached if job.num_cached_tokens is None else job.num_cached_tokens
@@ -284,7 +283,8 @@ def _has_room(draft: Draft, job: Job, hits: pages.Pages, behind: int, span: int)
     columns, limits, count = draft.columns, draft.limits, len(job.followers)
     shared = count and count * groups.shared_pages(job, limits)
     # The job takes no free page for a place that is behind its window, or whose page another row holds.
-    room = len(draft.pool.free) + behind + int(np.count_nonzero(draft.pool.refs.take(hits[behind:]))) + shared
+    in_use = int(np.count_nonzero(draft.pool.refs.take(limits.kept(hits, behind))))
+    room = len(draft.pool.free) + behind + in_use + shared
     if limits.batch_scheduler_policy == "guaranteed_no_evict":
         # A request's last token is never computed, so it needs no slot.
         own, others = limits.pages_for(job.limit - 1), limits.pages_for(columns.limit - 1).clip(0)

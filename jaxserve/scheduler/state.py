@@ -14,7 +14,7 @@ from jaxserve.errors import InvalidInputError
 from jaxserve.request import Request
 from jaxserve.scheduler import media, pages, slots
 from jaxserve.scheduler.media import MediaPool
-from jaxserve.scheduler.pages import KEY_BYTES, PAGE, PagePool, frozen
+from jaxserve.scheduler.pages import KEY_BYTES, PAGE, PagePool, Pages, frozen
 from jaxserve.scheduler.slots import Slots
 
 TOKEN = np.dtype("<i4")  # runs of tokens are kept as bytes: immutable, and quick to extend and to hash
@@ -37,6 +37,7 @@ class Limits:
     batch_scheduler_policy: str = "max_utilization"
     eos_token_ids: Collection[int] = ()
     window: int | None = None  # the most keys that a token sees in any layer. Pages behind it are freed
+    sinks: int = 0  # leading tokens that it sees beside those. Their pages are kept
     max_loras: int = 0
     num_encoder_pages: int = 0
     max_num_encoder_tokens: int = 2048  # that a step encodes, unless one medium has more
@@ -51,30 +52,44 @@ class Limits:
         object.__setattr__(self, "eos_token_ids", tuple(self.eos_token_ids))
         if self.window is not None:
             checks.integer("window", self.window, 1)
+        if checks.integer("sinks", self.sinks, 0) and self.window is None:
+            raise InvalidInputError("sinks needs a window")
         if self.max_model_len > (held := self.num_pages * self.block_size) and not self.holds_windows(1):
             raise InvalidInputError(f"max_model_len is {self.max_model_len}, but the pages hold only {held} tokens")
 
     def pages_for[T: (int, np.ndarray)](self, tokens: T) -> T:
         return (tokens + self.block_size - 1) // self.block_size
 
+    @property
+    def sink_pages(self) -> int:
+        return self.pages_for(self.sinks)
+
+    def kept(self, table: Pages, dropped: int) -> Pages:
+        """The pages of a table that has dropped that many."""
+        return np.concatenate([table[: self.sink_pages], table[self.sink_pages + dropped :]]) if dropped else table
+
     def pages_behind[T: (int, np.ndarray)](self, position: T) -> T:
-        """How many leading pages are of no more use to a row whose next token has this position.
+        """How many pages after the sinks' are of no more use to a row whose next token has this position.
 
         It keeps one token more than the window needs, since a draft head reads the state of the token before.
         """
         if self.window is None:
             return position * 0
-        return (position - self.window) * (position > self.window) // self.block_size
+        behind = (position - self.window) // self.block_size - self.sink_pages
+        return behind * (behind > 0)
 
     def holds_windows(self, rows: int) -> bool:
         """Whether that many rows can run side by side to any length."""
-        return self.window is not None and rows * window_pages(self.window, self.block_size) <= self.num_pages
+        return (
+            self.window is not None and rows * window_pages(self.window, self.sinks, self.block_size) <= self.num_pages
+        )
 
     def span(self, rows: int) -> int:
-        """The most pages that each row of a group of that many holds: a window and a chunk, if there is room."""
+        """The most pages that each row of a group of that many holds: sinks, a window and a chunk, if they fit."""
         if self.window is None or not self.holds_windows(rows):
             return self.num_pages
-        return min(window_pages(self.window + self.max_num_batched_tokens - 1, self.block_size), self.num_pages // rows)
+        wanted = window_pages(self.window + self.max_num_batched_tokens - 1, self.sinks, self.block_size)
+        return min(wanted, self.num_pages // rows)
 
 
 def limits_of(info: EngineInfo, **policy: Any) -> Limits:
@@ -87,6 +102,7 @@ def limits_of(info: EngineInfo, **policy: Any) -> Limits:
         max_num_batched_tokens=info.max_num_batched_tokens,
         eos_token_ids=info.eos_token_ids,
         window=info.window,
+        sinks=info.sink_token_length if info.window else 0,
         max_loras=info.max_loras,
         num_encoder_pages=info.encoder_pages,
         max_num_encoder_tokens=encoder_budget(info.encoder, info.max_num_batched_tokens),
@@ -101,9 +117,9 @@ def encoder_budget(encoder: EncoderInfo | None, max_num_batched_tokens: int) -> 
     return encoder.length * max(max_num_batched_tokens // _TOKENS_FOR_AN_ITEM, 1)
 
 
-def window_pages(window: int, block_size: int) -> int:
+def window_pages(window: int, sinks: int, block_size: int) -> int:
     """The fewest with which a row can go on for ever."""
-    return -(-window // block_size) + 1
+    return -(-sinks // block_size) + -(-window // block_size) + 1
 
 
 class Job(NamedTuple):
@@ -157,7 +173,7 @@ class Columns(NamedTuple):
     borrowed: Int64[np.ndarray, " rows"]  # pages that it supplied this time
     own_ends: Int64[np.ndarray, " rows"]  # 1 if it has stop tokens beside the model's
     held: Int64[np.ndarray, " rows"]  # pages in its table
-    dropped: Int64[np.ndarray, " rows"]  # the leading ones of them that it has freed, as they are behind its window
+    dropped: Int64[np.ndarray, " rows"]  # those of them that it has freed: the ones between its sinks and its window
     span: Int64[np.ndarray, " rows"]  # the most that it may have beside those
     filled: Int64[np.ndarray, " rows"]  # pages that committed plans have filled
     sealed: Int64[np.ndarray, " rows"]  # those of them that have been offered to the prefix cache
@@ -281,9 +297,14 @@ class Draft:
                 marks = media.marks(job.request.media, size, have) if job.request.media else None
                 keys += pages.chain(keys[-KEY_BYTES:], tokens, size * TOKEN.itemsize, marks)
                 self.jobs = _with(self.jobs, row, job._replace(keys=keys))
-            new_keys += keys[(start + 1) * KEY_BYTES : (stop + 1) * KEY_BYTES]
-            new_pages += table[start * width : stop * width]
-            predecessors += (table[:width] + table)[start * width : stop * width]  # a first page is its own
+            runs = [(start, stop)]
+            if dropped := self.columns.dropped.item(row):  # one that was dropped in flight may be another's by now
+                sinks = self.limits.sink_pages
+                runs = [(start, min(stop, sinks)), (max(start, sinks + dropped), stop)]
+            for first, end in runs:
+                new_keys += keys[(first + 1) * KEY_BYTES : (end + 1) * KEY_BYTES]
+                new_pages += table[first * width : end * width]
+                predecessors += (table[:width] + table)[first * width : end * width]  # a first page is its own
             self.columns.sealed[row] = stop
         self.pool = pages.remember(self.pool, pages.unpack(new_pages), new_keys, pages.unpack(predecessors))
 
@@ -324,7 +345,8 @@ class Draft:
         """Frees the row and its pages at once: plans run in order, so one in flight is done before they are reused."""
         if self.columns.sealed[row] < self.columns.filled[row]:
             self.seal([row])
-        self.pool = pages.release(self.pool, pages.unpack(self.tables[row])[self.columns.dropped.item(row) :])
+        held = self.limits.kept(pages.unpack(self.tables[row]), self.columns.dropped.item(row))
+        self.pool = pages.release(self.pool, held)
         if self.groups and (name := self.names[row]) in self.groups:
             groups = {**self.groups, name: tuple(other for other in self.groups[name] if other != row)}
             self.groups = {name: rows for name, rows in groups.items() if rows}

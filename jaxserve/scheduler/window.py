@@ -1,13 +1,14 @@
 """With a sliding window, a row holds only a span of its pages, which moves along with it.
 
-A row's table keeps its length. Its first `dropped` entries name pages that it no longer holds, and nothing reads them.
+A row's table keeps its length. The `dropped` entries after those of its sinks name pages that it no longer holds, and
+nothing reads them.
 """
 
 import numpy as np
 from jaxtyping import Int, Int64
 
 from jaxserve.scheduler import pages
-from jaxserve.scheduler.pages import KEY_BYTES, PAGE, Pages
+from jaxserve.scheduler.pages import KEY_BYTES, Pages
 from jaxserve.scheduler.state import Draft
 
 type Rows = Int[np.ndarray, " rows"]
@@ -15,20 +16,19 @@ type Rows = Int[np.ndarray, " rows"]
 
 def drop(draft: Draft, rows: Rows) -> None:
     """Frees the pages that no later plan of these rows will read. They stay in the prefix cache, if they are in it."""
-    columns = draft.columns
+    columns, sinks = draft.columns, draft.limits.sink_pages
     behind = draft.limits.pages_behind(columns.computed[rows])
     moved = behind > columns.dropped[rows]
     rows, behind = rows[moved], behind[moved]
     if not len(rows):
         return
-    draft.seal(rows[columns.sealed[rows] < np.minimum(behind, columns.filled[rows])].tolist())
+    draft.seal(rows[columns.sealed[rows] < np.minimum(sinks + behind, columns.filled[rows])].tolist())
     spans = zip(rows.tolist(), columns.dropped[rows].tolist(), behind.tolist(), strict=True)
-    left = np.concatenate([pages.unpack(draft.tables[row])[start:stop] for row, start, stop in spans])
+    left = np.concatenate([pages.unpack(draft.tables[row])[sinks + start : sinks + stop] for row, start, stop in spans])
     while len(left):  # `release` takes each page once, and rows may share some
         firsts = np.sort(np.unique(left, return_index=True)[1])
         draft.pool, left = pages.release(draft.pool, left[firsts]), np.delete(left, firsts)
-    # A page whose step is still in flight is never offered: by then it may be another's.
-    columns.dropped[rows], columns.sealed[rows] = behind, np.maximum(columns.sealed[rows], behind)
+    columns.dropped[rows] = behind
 
 
 def started_rows(draft: Draft) -> Rows:
@@ -58,10 +58,12 @@ def refill(draft: Draft, counts: Int[np.ndarray, " rows"]) -> list[Int64[np.ndar
 
 
 def lookup(draft: Draft, keys: bytes) -> Pages:
-    """A table for the longest prefix whose window is cached. What lies behind that need not be."""
+    """A table for the longest prefix whose sinks and window are cached. What lies between need not be."""
     found = pages.find_each(draft.pool, keys)
     counts = np.arange(len(keys) // KEY_BYTES + 1)
-    firsts = draft.limits.pages_behind(counts * draft.limits.block_size)
+    sinks = np.minimum(counts, draft.limits.sink_pages)
+    firsts = sinks + draft.limits.pages_behind(counts * draft.limits.block_size)
     missing = np.concatenate([[0], np.cumsum(found < 0)])
-    count = int((missing == missing[firsts]).nonzero()[0][-1])
-    return np.concatenate([np.zeros(firsts[count], PAGE), found[firsts[count] : count]])
+    count = int(((missing == missing[firsts]) & (missing[sinks] == 0)).nonzero()[0][-1])
+    found[sinks[count] : firsts[count]] = 0
+    return found[:count]

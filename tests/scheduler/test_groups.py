@@ -1,6 +1,7 @@
 """Choices and beams against the device with real pages, which fails on a slot that was computed from another prefix."""
 
 import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -11,22 +12,26 @@ from jaxserve.runner.sharing import Sharing
 from jaxserve.scheduler import groups
 from jaxserve.scheduler.pages import unpack
 from jaxserve.scheduler.step import submit_any
-from tests.scheduler.simulation import EOS, Simulation, expected_output, request
+from tests.scheduler.simulation import EOS, Simulation, expected_output, medium, request, seen_prompt
 from tests.scheduler.test_histories import check_budgets, check_pages_are_conserved
 
 
 class History(Simulation):
     """Requests come, go and fork at random. A search picks its parents and tokens at random too."""
 
-    def __init__(self, seed, window=None):
+    def __init__(self, seed, window=None, extras=False):
+        """With `extras`, there are sinks, adapters and media."""
         self.rng = rng = np.random.default_rng(seed)
         size = int(rng.choice([1, 2, 4, 7]))
+        limits = {"max_loras": [1, 2], "num_encoder_pages": [12 // size + 3, 40], "max_num_encoder_tokens": [1, 5, 64]}
+        limits |= {"sinks": [1, 3, 6]} if window else {}
         super().__init__(
+            **{name: int(rng.choice(values)) for name, values in limits.items() if extras},
             depth=int(rng.choice([0, 1, 1, 2])),
             block_size=size,
             max_model_len=28,
             window=window,
-            num_pages=int(rng.choice([16, 26, 44] if window else [28, 32, 44])) // size + 1,
+            num_pages=int(rng.choice([16, 26, 44] if window else [28, 32, 44])) // size + 1 + extras,
             max_num_seqs=int(rng.choice([4, 9, 12])),
             max_num_batched_tokens=int(rng.choice([1, 3, 8, 8, 64, 64])),
             enable_prefix_caching=bool(rng.integers(4)),
@@ -44,6 +49,8 @@ class History(Simulation):
             "use_beam_search": rng.random() < 0.4,
             "ignore_eos": rng.random() < 0.8,
         }
+        if self.limits.max_loras:
+            fields |= {"adapter": [None, None, "a", "b", "c"][rng.integers(5)], "media": self.media(len(prompt))}
         new = request(name, prompt, int(rng.choice([1, 2, 7, 9, 12])), priority=int(rng.integers(2)), **fields)
         try:
             self.state = submit_any(self.state, [new])
@@ -52,7 +59,16 @@ class History(Simulation):
             return
         self.requests[name] = new
         if new.params.use_beam_search:
-            self.beams[name] = [tuple(prompt)] * new.params.n
+            self.beams[name] = [tuple(seen_prompt(new))] * new.params.n
+
+    def media(self, length):
+        """Few contents and places, so that they often recur."""
+        rng, kind = self.rng, self.rng.choice(["none", "across", "inside", "inside"])
+        if kind != "inside":
+            return (medium(rng.integers(100, 102), int(rng.choice([1, 9]))),) if kind == "across" else ()
+        cuts = sorted({0, length, *rng.choice([1, 4, max(length - 1, 0)], 2).clip(0, length).tolist()})
+        runs = [(start, stop) for start, stop in itertools.pairwise(cuts) if rng.random() < 0.7]
+        return tuple(medium(rng.integers(100, 102), stop - start, start) for start, stop in runs)
 
     def leave(self):
         name = str(self.rng.integers(len(self.requests) + 1))
@@ -71,6 +87,7 @@ class History(Simulation):
             self.check_sharing(plan)
             self.in_flight.append((plan, self.device.run(plan)))
             self.seen["copies"] += len(plan.copies)
+            self.seen["encodes"] += len(plan.encodes)
         for row in plan.rows[plan.samples].tolist():
             if (name := self.device.requests[row].request_id) in self.beams:
                 assert self.device.contexts[row] == self.beams[name][self.device.choices[row]]
@@ -110,11 +127,13 @@ class History(Simulation):
             self.seen["forks"] += 1
 
 
-@pytest.mark.parametrize(("windows", "count"), [([None], 90), ([1, 2, 5], 30)])
-def test_any_history_of_groups(windows, count):
+@pytest.mark.parametrize(
+    ("windows", "extras", "count"), [([None], False, 90), ([1, 2, 5], False, 30), ([None, 1, None, 2, 5], True, 100)]
+)
+def test_any_history_of_groups(windows, extras, count):
     seen = collections.Counter()
     for seed in range(count):
-        history = History(seed, windows[seed % len(windows)])
+        history = History(seed, windows[seed % len(windows)], extras)
         for action in history.rng.choice(["arrive", "leave", "step"], 50, p=[0.3, 0.08, 0.62]):
             getattr(history, action)()
         for _ in range(3000):
@@ -122,7 +141,7 @@ def test_any_history_of_groups(windows, count):
                 history.step()
         assert not history.busy, f"history {seed} makes no progress"
         assert history.state.num_free_pages == history.limits.num_pages
-        assert not (history.state.groups or history.state.forks)
+        assert not (history.state.groups or history.state.forks or history.state.media.held)
         assert history.state.num_preemptions == 0 or history.limits.batch_scheduler_policy == "max_utilization"
         for name, asked in history.requests.items():
             for index in range(asked.params.n * (name not in history.beams)):
@@ -133,6 +152,7 @@ def test_any_history_of_groups(windows, count):
                     assert (got, history.finished[name, index]) == (output, reason)
         seen += history.seen + collections.Counter(preemptions=history.state.num_preemptions)
     assert min(seen[kind] for kind in ("copies", "forks", "preemptions")) > (50 if windows == [None] else 10)
+    assert seen["encodes"] > 500 or not extras
 
 
 def test_the_prompt_is_computed_and_held_once():

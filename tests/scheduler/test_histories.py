@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from jaxserve.config import POLICIES
 from jaxserve.scheduler import policy
 from jaxserve.scheduler.pages import unpack
+from jaxserve.scheduler.state import window_pages
 from tests.scheduler.simulation import EOS, Simulation, expected_output, request
 
 
@@ -18,9 +19,11 @@ def histories(draw):
     size = draw(st.sampled_from([1, 2, 3, 4, 7, 16]))
     longest = draw(st.integers(2, 32))
     window = draw(st.sampled_from([None, 3, None, 1, None, 8, None]))
-    least = -(-longest // size) if window is None else -(-min(window + size, longest) // size)
+    sinks = draw(st.sampled_from([0, 0, 1, 5])) if window else 0
+    least = -(-longest // size) if window is None else min(-(-longest // size), window_pages(window, sinks, size))
     simulation = {
         "window": window,
+        "sinks": sinks,
         "depth": draw(st.sampled_from([1, 1, 1, 0, 2])),
         "block_size": size,
         "max_model_len": longest,
@@ -54,14 +57,24 @@ def tails():
     return st.lists(st.integers(0, 2), min_size=1, max_size=6)
 
 
+def held_pages(state, row):
+    """By their places."""
+    sinks = -(-state.limits.sinks // state.limits.block_size)
+    gap = range(sinks, sinks + state.columns.dropped[row])
+    return {place: page for place, page in enumerate(unpack(state.tables[row]).tolist()) if place not in gap}
+
+
 def check_pages_are_conserved(state):
-    tables = zip(state.tables, state.columns.dropped, strict=True)
-    held = [page for table, dropped in tables for page in unpack(table)[dropped:]]
+    held = [page for row in range(len(state.tables)) for page in held_pages(state, row).values()]
     holders = np.bincount(np.array(held, int), minlength=state.limits.num_pages)
     np.testing.assert_array_equal(state.pool.refs, holders)
     assert sorted(state.pool.free) == np.flatnonzero(holders == 0).tolist()
     assert state.columns.held.tolist() == [len(unpack(table)) for table in state.tables]
     assert (state.columns.held - state.columns.dropped <= state.columns.span).all()
+    encoders = [page for held in state.media.held.values() for each in held.media for page in each.pages]
+    assert sorted([*encoders, *state.media.free]) == list(range(state.limits.num_encoder_pages))
+    assert set(state.media.held) <= {job.request.request_id for job in state.jobs if job}
+    assert len({job.request.adapter for job in state.jobs if job} - {None}) <= state.limits.max_loras
 
 
 def check_budgets(plan, limits):
@@ -69,6 +82,10 @@ def check_budgets(plan, limits):
     assert plan.num_seqs == len(set(plan.rows)) <= limits.max_num_seqs
     assert (plan.counts > 0).all()
     assert (plan.starts + plan.counts < limits.max_model_len).all()
+    # Past the budget go only one medium, or the two that end a prompt.
+    lengths = [each.medium.length for each in plan.encodes]
+    assert sum(lengths) <= limits.max_num_encoder_tokens or lengths[1:] in ([], [1])
+    assert plan.num_tokens or not (plan.encodes or plan.admitted), "it would not be run"
 
 
 def check_no_shared_page_is_written(simulation):
@@ -76,8 +93,8 @@ def check_no_shared_page_is_written(simulation):
     for plan, _ in simulation.in_flight:
         for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
             if state.columns.since[row] <= plan.number:
-                first = max(start // size, state.columns.dropped[row])
-                written = list(unpack(state.tables[row])[first : (start + count - 1) // size + 1])
+                places = range(start // size, (start + count - 1) // size + 1)
+                written = [page for place, page in held_pages(state, row).items() if place in places]
                 assert (state.pool.refs[written] == 1).all()
                 assert not state.pool.tags[written].any()
 

@@ -47,7 +47,7 @@ class DraftingDevice(Device):
 def test_drafts_change_no_output_and_lose_no_page(seed, policy, window):
     random = np.random.default_rng(seed)
     sizes = {"num_pages": 24, "block_size": 2, "max_model_len": 24, "max_num_seqs": 4, "max_num_batched_tokens": 6}
-    sizes |= {"num_pages": 10, "window": window} if window else {}
+    sizes |= {"num_pages": 10, "window": window, "sinks": seed % 4} if window else {}
     limits = scheduler.Limits(**sizes, batch_scheduler_policy=policy, eos_token_ids=[EOS])
     requests = [
         request(str(name), random.integers(2, size=random.integers(1, 9)), int(random.integers(1, 20)), **fields)
