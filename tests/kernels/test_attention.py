@@ -61,9 +61,10 @@ OPTIONS = {
     "sinks-128": (STREAMS, dict(sinks=70, window=130, heads=8, dim=128, page_size=32, dtype="float16")),
     "sinks-e4m3": (STREAMS, dict(sinks=23, window=17, cache_dtype="float8_e4m3fn", page_size=24)),
 }
+QUICK = {"xla": ["t5-encoder", "bias-e5m2", "sinks-e4m3"], "hopper": ["t5-encoder", "sinks"], "ampere": []}
 
 
-@pytest.mark.parametrize("way", [XLA, *ON_CARD])
+@pytest.mark.parametrize("way", ON_CARD)
 @pytest.mark.parametrize("variant", OPTIONS)
 def test_options(variant, way):
     sequences, options = OPTIONS[variant]
@@ -74,14 +75,12 @@ def test_options(variant, way):
 @pytest.mark.parametrize(
     ("implementation", "variant"),
     [
-        pytest.param(*pair, marks=() if pair in [("hopper", "t5-encoder"), ("hopper", "sinks")] else pytest.mark.slow)
-        for pair in itertools.product(["hopper", "ampere"], OPTIONS)
+        pytest.param(implementation, variant, marks=() if variant in QUICK[implementation] else pytest.mark.slow)
+        for implementation, variant in itertools.product(QUICK, OPTIONS)
     ],
 )
-def test_options_interpreted(implementation, variant):
-    sequences, options = OPTIONS[variant]
-    case = make_case(sequences, tokens=270, **options)
-    case.check(case.prefix(implementation=implementation, interpret=True))
+def test_options_with_no_card(implementation, variant):
+    test_options(variant, {"implementation": implementation, "interpret": implementation != "xla"})
 
 
 @pytest.mark.gpu
