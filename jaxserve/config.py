@@ -1,6 +1,8 @@
 """Engine options, declared once for `LLM`, `AsyncLLM` and the commands, and what they resolve to."""
 
+import contextlib
 import difflib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -12,7 +14,13 @@ from jaxserve.params import MAX_PROCESSORS
 
 POLICIES = ("max_utilization", "guaranteed_no_evict")
 QUANTIZATIONS = ("fp8", "fp8_static", "int8", "int4", "int4_g128")
+# vLLM's and TGI's names for a checkpoint that is quantised already, and the quant_method that it must then have.
+QUANTIZED_FORMATS = {
+    name: name.removesuffix("_marlin")
+    for name in ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt")
+}
 MOST_LORAS, MOST_LORA_RANK = 64, 256
+MOST_ADAPTERS = 4096  # that have a name at one time
 MOST_ROWS = 2**16 - 1  # a page's references are counted in 16 bits
 
 
@@ -31,7 +39,11 @@ class EngineOptions:
 
     model: str
     dtype: str = option("auto", "bfloat16, float16 or float32. auto: the checkpoint's on a GPU, float32 on a CPU.")
-    quantization: str | None = option(None, "fp8, fp8_static, int8, int4 or int4_g128. Default: as it is stored.")
+    quantization: str | None = option(
+        None,
+        "fp8, fp8_static, int8, int4 or int4_g128; or the checkpoint's own awq, gptq or compressed-tensors. "
+        "Default: as it is stored.",
+    )
     revision: str | None = option(None, "A branch, tag or commit of the model on the hub.")
     tokenizer: str | None = option(None, "A hub name or folder to take the tokenizer from, in place of the model's.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts and results are token ids alone.")
@@ -119,8 +131,9 @@ class EngineOptions:
                 plain[name] = checks.number(name, fraction, 0, 1, above_low=True)
         for name in ("skip_tokenizer_init", "trust_remote_code", "enable_prefix_caching", "enable_lora"):
             plain[name] = checks.boolean(name, getattr(self, name))
-        if self.lora_modules:
-            plain["enable_lora"] = True
+        if self.lora_modules is not None:
+            plain["lora_modules"] = _named_adapters(self.lora_modules) or None
+            plain["enable_lora"] = plain["enable_lora"] or bool(plain["lora_modules"])
         if self.logits_processors is not None:
             plain["logits_processors"] = _named_processors(self.logits_processors)
         if self.speculative_config is not None:
@@ -132,13 +145,58 @@ class EngineOptions:
         checks.text("model", self.model, 4096)
         if self.compile_cache_dir is not None:
             checks.text("compile_cache_dir", self.compile_cache_dir, 4096)
-        checks.one_of("quantization", self.quantization, (None, *QUANTIZATIONS))
+        checks.one_of("quantization", self.quantization, (None, *QUANTIZATIONS, *QUANTIZED_FORMATS))
         checks.one_of("attention_backend", self.attention_backend, ("auto", "hopper", "ampere", "xla"))
         checks.one_of("kv_cache_dtype", self.kv_cache_dtype, ("auto", "fp8", "fp8_e4m3", "fp8_e5m2"))
         checks.one_of("batch_scheduler_policy", self.batch_scheduler_policy, POLICIES)
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise InvalidInputError("tokenizer cannot be given with skip_tokenizer_init")
         checks.no_remote_code(self.trust_remote_code)
+        self._check_slots()
+
+    def _check_slots(self) -> None:
+        for name in ("max_loras", "max_lora_rank", "max_cpu_loras"):
+            if not self.enable_lora and getattr(self, name) != getattr(EngineOptions, name):
+                raise InvalidInputError(f"{name} needs enable_lora or lora_modules")
+        if self.max_cpu_loras is not None:
+            checks.integer("max_cpu_loras, which counts those in the slots too,", self.max_cpu_loras, self.max_loras)
+
+
+def adapter_name(field: str, name: Any) -> str:
+    """It will be shown in logs and metrics, where names are joined with commas."""
+    if not (plain := checks.text(field, name, 256)).isprintable() or "," in plain:
+        checks.refuse(field, "printable, with no comma", name)
+    return plain
+
+
+def adapter_path(field: str, path: Any) -> str:
+    if "\0" in (plain := checks.text(field, os.fspath(path) if isinstance(path, os.PathLike) else path, 4096)):
+        checks.refuse(field, "a folder or a hub name", path)
+    return plain
+
+
+def _named_adapters(given: Any) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for entry in checks.items("lora_modules", [given] if isinstance(given, str) else given, MOST_ADAPTERS):
+        name, path = (entry, given[entry]) if isinstance(given, Mapping) else _name_and_path(entry)
+        if (name := adapter_name("each name in lora_modules", name)) in named:
+            raise InvalidInputError(f"lora_modules has two that are named {name!r}")
+        named[name] = adapter_path(f"the path of {name!r} in lora_modules", path)
+    return named
+
+
+def _name_and_path(entry: Any) -> tuple[Any, Any]:
+    """vLLM's JSON may have a base_model_name too, which is only a label there."""
+    read = entry
+    if isinstance(entry, str) and entry.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            read = json.loads(entry)
+    elif isinstance(entry, str) and "=" in entry:
+        name, _, path = entry.partition("=")
+        return name.strip(), path.strip()
+    if not isinstance(read, Mapping) or read.keys() - {"base_model_name"} != {"name", "path"}:
+        checks.refuse("each of lora_modules", 'NAME=PATH or {"name": NAME, "path": PATH}', entry)
+    return read["name"], read["path"]
 
 
 def _named_processors(given: Any) -> dict[str, Any]:
@@ -202,6 +260,7 @@ class EngineInfo:
     sink_token_length: int = 0
     max_loras: int = 0  # 0 if it takes no adapters
     max_lora_rank: int = 0
+    adapters: dict[str, str | None] = field(default_factory=dict)  # the paths of those loaded at the start, by name
     hidden_size: int = 0
     encoder: EncoderInfo | None = None
     encoder_pages: int = 0  # of `block_size` tokens. All of a request's media must fit, each in pages of its own
@@ -223,3 +282,5 @@ class EngineStats:
     draft_steps: int = 0  # of a row, in which it had drafts
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    running_adapters: tuple[str, ...] = ()  # their names, sorted
+    waiting_adapters: tuple[str, ...] = ()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from jaxserve import checks
 from jaxserve.config import engine_options
-from jaxserve.engine import intake
+from jaxserve.engine import intake, transcription
 from jaxserve.engine.client import EngineClient, Stream
 from jaxserve.engine.loop import StepLoop
 from jaxserve.request import RequestOutput, SamplingParams
@@ -107,9 +107,12 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        adapter: str | None = None,
     ) -> Results:
         """Yields what is new since the last result. The request starts with the loop, and leaving it cancels."""
-        return self._results(partial(self._client.open, prompt, priority=priority), sampling_params, request_id)
+        return self._results(
+            partial(self._client.open, prompt, priority=priority, adapter=adapter), sampling_params, request_id
+        )
 
     def chat(
         self,
@@ -118,9 +121,34 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        adapter: str | None = None,
     ) -> Results:
         """Like `generate`, for the assistant's next turn in one conversation."""
-        return self._results(partial(self._client.open_chat, messages, priority=priority), sampling_params, request_id)
+        return self._results(
+            partial(self._client.open_chat, messages, priority=priority, adapter=adapter), sampling_params, request_id
+        )
+
+    async def transcribe(
+        self,
+        audio: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        prompt: str | None = None,
+        timestamps: bool = False,
+    ) -> transcription.Transcription:
+        """The text of a recording of any length: a file's bytes, or (samples, rate). It is greedy by default."""
+        options: dict[str, Any] = {"language": language, "task": task, "prompt": prompt, "timestamps": timestamps}
+        return await transcription.transcribe(self._client, audio, sampling_params, **options)
+
+    async def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Gives `name` to the adapter in a folder or on the hub. Running requests keep what the name meant before."""
+        await self._client.load_adapter(name, path)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Requests that are running or waiting with it finish with it."""
+        await self._client.unload_adapter(name)
 
     async def abort(self, request_id: str) -> None:
         """Ends a request; its last result has the finish reason "abort". An id that is not running is ignored."""

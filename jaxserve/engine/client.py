@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import operator
+import os
 import socket
 import time
 from collections import deque
@@ -12,30 +13,45 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from jaxserve import checks
-from jaxserve.config import EngineInfo, EngineStats
-from jaxserve.engine import dead_ends, intake
-from jaxserve.engine.loop import (
+import numpy as np
+from jaxtyping import Float32
+
+from jaxserve import checks, errors
+from jaxserve.adapters import tensorrt
+from jaxserve.config import EngineInfo, EngineStats, adapter_name, adapter_path
+from jaxserve.engine import adapters, dead_ends, intake
+from jaxserve.engine.link import Link, Message
+from jaxserve.engine.loop import queue_is_full
+from jaxserve.engine.messages import (
+    MAX_QUEUED_BYTES,
     Abort,
     AbortChoice,
+    AdapterNames,
+    Answer,
     AskStats,
     Cancel,
+    Encode,
     Failed,
     FromLoop,
-    Link,
-    Message,
+    Load,
+    LoadTensors,
+    Order,
     Refused,
     Scheduled,
     Stats,
     Stepped,
     Submit,
-    queue_is_full,
+    Tensor,
+    Unload,
+    array_bytes,
+    too_many_bytes,
 )
 from jaxserve.engine.progress import Progress
 from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import EngineStoppedError, OverloadedError
+from jaxserve.media import seq2seq
 from jaxserve.params import MAX_LOGPROBS, guide_field
-from jaxserve.request import Event, Request, RequestOutput, SamplingParams
+from jaxserve.request import Event, Media, Request, RequestOutput, SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -51,8 +67,8 @@ async def off_loop_if_long[T](work: Callable[[], T], source: object) -> T:
 
 
 def _texts(prompt: object, params: SamplingParams) -> object:
-    """All that checking a request will tokenise, or anything long if it has a grammar, whose trial must be awaited."""
-    if isinstance(params, SamplingParams) and guide_field(params):
+    """All that checking a request will tokenise, or anything long if it has media to decode or a grammar to try."""
+    if intake.has_media(prompt) or (isinstance(params, SamplingParams) and guide_field(params)):
         return range(_INLINE_LENGTH + 1)
     words = [*(getattr(params, "bad_words", None) or ()), *(getattr(params, "dry_sequence_breakers", None) or ())]
     return {"prompt": prompt, "words": "".join(words)} if words else prompt
@@ -83,7 +99,7 @@ class Stream:
         metrics: "Recorder | None",
     ) -> None:
         """`withdraw` aborts the request, or the choice whose index it is given."""
-        self.progress, self._metrics = progress, metrics
+        self.progress, self.metrics = progress, metrics
         self._transcript, self._withdraw, self._unread = transcript, withdraw, unread
         self._error: Exception | None = None
         self._done = False
@@ -155,8 +171,8 @@ class Stream:
         self._withdraw()
         if self.progress.outcome is None:
             self.progress.outcome, self.progress.longest_output = outcome, self._transcript.longest_output
-            if self._metrics is not None:
-                self._metrics.ended(self.progress)
+            if self.metrics is not None:
+                self.metrics.ended(self.progress)
 
     @property
     def _ended(self) -> bool:
@@ -201,7 +217,11 @@ class EngineClient:
         self._engine_ids = (f"{name}:{number}" for number in itertools.count())
         self._streams: dict[str, Stream] = {}  # of the requests that are live in the engine, by its ids
         self._askers: deque[asyncio.Future[EngineStats]] = deque()
-        self._unsent: dict[str, Submit] = {}  # wait for room in the socket, so that an abort need not wait behind them
+        # These wait for room in the socket, so that an abort need not wait behind them. Each has its arrays' size.
+        self._unsent: dict[str | int, tuple[Submit | Order, int]] = {}
+        self._tickets = itertools.count()
+        self._answers: dict[int, asyncio.Future[Tensor | None]] = {}
+        self._adapters = info.adapters
         self._unread: set[Stream] = set()  # ended in the engine, but their tokens are still held here
         self._preparing = 0
         self._on_cancel: Callable[[str], None] | None = None
@@ -216,13 +236,21 @@ class EngineClient:
         request_id: str = "-",
         priority: int = 0,
         arrived: float | None = None,
+        adapter: str | None = None,
     ) -> Stream:
         """Submits a request. `request_id` only labels its results: the engine knows it by an id of this client's.
 
         A caller that has spent time on the request, as by tokenising it, gives the `time.monotonic` when it `arrived`.
         """
-        check = partial(self._check, prompt, params, request_id, priority)
-        return self._submit(arrived or time.monotonic(), *await self.prepare(check, _texts(prompt, params)))
+        arrived = arrived or time.monotonic()
+        await self.check_adapter(adapter)
+        check = partial(self._check, prompt, params, request_id, priority, adapter)
+        request, transcript = await self.prepare(check, _texts(prompt, params))
+        if probe := seq2seq.language_probe(request, self.info):
+            with self._submit(arrived, probe, Transcript(probe, None, None), counted=False) as stream:
+                request = seq2seq.with_language(request, await stream.whole())
+            transcript = Transcript(request, self.tokenizer, intake.prompt_text(prompt))
+        return self._submit(arrived, request, transcript)
 
     async def open_chat(
         self,
@@ -232,14 +260,17 @@ class EngineClient:
         request_id: str = "-",
         priority: int = 0,
         cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> Stream:
         """Like `open`, for the assistant's next turn."""
 
         def check() -> tuple[Request, Transcript]:
             prompt = intake.chat_prompt(self.info, self.tokenizer, messages, params)
-            return self._check(prompt | {"cache_salt": cache_salt}, params, request_id, priority)
+            return self._check(prompt | {"cache_salt": cache_salt}, params, request_id, priority, adapter)
 
-        return self._submit(time.monotonic(), *await self.prepare(check, _texts(messages, params)))
+        arrived = time.monotonic()
+        await self.check_adapter(adapter)
+        return self._submit(arrived, *await self.prepare(check, _texts(messages, params)))
 
     async def prepare[T](self, work: Callable[[], T], source: object) -> T:
         """Does a caller's text work on `source`, which takes a place in the queue while it lasts."""
@@ -261,6 +292,39 @@ class EngineClient:
         self._askers.append(answer)
         self._send(AskStats())
         return await answer
+
+    async def adapters(self) -> Mapping[str, str | None]:
+        """The path of each adapter by its name, or None for one that came as tensors."""
+        if self.info.max_loras:
+            await self.stats()
+        return self._adapters
+
+    async def check_adapter(self, name: str | None) -> None:
+        """Raises unless it is None or an adapter's. Another client may have loaded or unloaded it a moment ago."""
+        if name is not None:
+            checks.text("adapter", name, intake.MAX_NAME_LENGTH)
+            self._attach()
+            self._receive()
+            if name not in self._adapters and name not in await self.adapters():
+                raise adapters.unknown(name, self._adapters, self.info.max_loras)
+
+    async def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = True) -> None:
+        """The engine reads any path or hub name that it is given."""
+        await self._order(Load(next(self._tickets), adapter_name("name", name), adapter_path("path", path), replace))
+
+    async def load_adapter_tensors(self, name: str, weights: np.ndarray, config: np.ndarray) -> None:
+        """From TensorRT-LLM's `lora_weights` and `lora_config`. The name lasts until the host's cache evicts them."""
+        tensors = map(Tensor.of, tensorrt.checked(weights, config))
+        await self._order(LoadTensors(next(self._tickets), adapter_name("name", name), *tensors), weights.nbytes)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._order(Unload(next(self._tickets), checks.text("name", name, intake.MAX_NAME_LENGTH)))
+
+    async def encode(self, media: Sequence[Media]) -> Float32[np.ndarray, "tokens hidden"]:
+        """What would stand in a prompt for them, end to end. Steps wait for it."""
+        outputs = await self._order(Encode(next(self._tickets), tuple(media)), sum(len(item.data) for item in media))
+        assert outputs is not None
+        return outputs.array()
 
     async def cancel_elsewhere(self, call_id: str) -> None:
         """Returns once the step loop has told its other clients."""
@@ -286,15 +350,15 @@ class EngineClient:
         streams, self._streams = self._streams, {}
         for stream in streams.values():
             stream.fail(EngineStoppedError(reason))
-        for answer in self._askers:
+        for answer in (*self._askers, *self._answers.values()):
             if not answer.done():
                 answer.set_exception(EngineStoppedError(reason))
 
     def _check(
-        self, prompt: intake.Prompt, params: SamplingParams, request_id: str, priority: int
+        self, prompt: intake.Prompt, params: SamplingParams, request_id: str, priority: int, adapter: str | None
     ) -> tuple[Request, Transcript]:
         request = intake.make_request(
-            self.info, self.tokenizer, prompt, params, request_id=request_id, priority=priority
+            self.info, self.tokenizer, prompt, params, request_id=request_id, priority=priority, adapter=adapter
         )
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self._max_logprobs:
@@ -302,17 +366,32 @@ class EngineClient:
         self._house_rules(request)
         return request, Transcript(request, self.tokenizer, intake.prompt_text(prompt))
 
-    def _submit(self, arrived: float, request: Request, transcript: Transcript) -> Stream:
+    def _submit(self, arrived: float, request: Request, transcript: Transcript, *, counted: bool = True) -> Stream:
         self._attach()
         engine_id = next(self._engine_ids)
         progress = Progress(request.params, len(request.prompt_token_ids), arrived, time.monotonic())
-        if self._metrics is not None:
-            self._metrics.queued(progress)
-        self._unsent[engine_id] = Submit(replace(request, request_id=engine_id))
-        self._flush()
+        self._enqueue(engine_id, Submit(replace(request, request_id=engine_id)), array_bytes(request))
+        if (metrics := self._metrics if counted else None) is not None:
+            metrics.queued(progress)
         withdraw = partial(self._withdraw, engine_id)
-        stream = self._streams[engine_id] = Stream(transcript, progress, withdraw, self._unread, self._metrics)
+        stream = self._streams[engine_id] = Stream(transcript, progress, withdraw, self._unread, metrics)
         return stream
+
+    async def _order(self, order: Order, size: int = 0) -> Tensor | None:
+        """Once it is sent, it is carried out even if the caller is cancelled."""
+        answer = self._answers[order.ticket] = self._attach().create_future()
+        try:
+            self._enqueue(order.ticket, order, size)
+            return await answer
+        finally:
+            self._unsent.pop(order.ticket, None)
+            del self._answers[order.ticket]
+
+    def _enqueue(self, key: str | int, message: Submit | Order, size: int) -> None:
+        if size and self._unsent and size + sum(one for _, one in self._unsent.values()) > MAX_QUEUED_BYTES:
+            raise OverloadedError(too_many_bytes())
+        self._unsent[key] = message, size
+        self._flush()
 
     def _attach(self) -> asyncio.AbstractEventLoop:
         if self._stopped is not None:
@@ -338,7 +417,7 @@ class EngineClient:
     def _flush(self) -> None:
         flushed = self._link.flush()
         while flushed and self._unsent:
-            flushed = self._link.send(self._unsent.pop(next(iter(self._unsent))))
+            flushed = self._link.send(self._unsent.pop(next(iter(self._unsent)))[0])
         if self._loop is not None and not self._loop.is_closed():
             if flushed:
                 self._loop.remove_writer(self._link.fileno())
@@ -352,18 +431,23 @@ class EngineClient:
             self._send(Abort(engine_id))
 
     def _receive(self) -> None:
-        if (messages := self._link.receive()) is None:
+        if (received := self._link.receive()) is None:
             return self.close("the engine has stopped")
-        for message in messages:
+        for message in received:
             match message:
                 case Stepped(events):
                     self._deliver(events)
                 case Scheduled(engine_ids, when):
                     for stream in filter(None, map(self._streams.get, engine_ids)):
                         stream.progress.scheduled = stream.progress.scheduled or max(when, stream.progress.queued)
-                case Refused(engine_id, reason):
+                case Refused(engine_id, reason, error):
                     if refused := self._streams.pop(engine_id, None):
-                        refused.fail(OverloadedError(reason))
+                        refused.fail(getattr(errors, error)(reason))
+                case AdapterNames(paths):
+                    self._adapters = paths
+                case Answer(ticket, value, kind, reason):
+                    if (waiter := self._answers.get(ticket)) and not waiter.done():
+                        waiter.set_exception(getattr(errors, kind)(reason)) if kind else waiter.set_result(value)
                 case Stats(stats):
                     if not (answer := self._askers.popleft()).done():
                         answer.set_result(stats)
@@ -383,7 +467,7 @@ class EngineClient:
             progress, has_token = stream.progress, event.token_id is not None
             if has_token or event.finish_reason in ("stop", "length"):
                 if not progress.first_token:
-                    self._begin(progress, event, now)
+                    self._begin(stream, event, now)
                     method = "prefill"
                 elif progress.last_token != now:
                     gaps.append(now - progress.last_token)
@@ -399,8 +483,9 @@ class EngineClient:
         if self._metrics is not None:
             self._metrics.stepped(method, tokens, gaps, accepted, time.monotonic() - now)
 
-    def _begin(self, progress: Progress, event: Event, now: float) -> None:
+    def _begin(self, stream: Stream, event: Event, now: float) -> None:
+        progress = stream.progress
         progress.first_token, progress.cached_tokens = now, event.num_cached_tokens
         progress.scheduled = progress.scheduled or progress.queued
-        if self._metrics is not None:
-            self._metrics.began(progress)
+        if stream.metrics is not None:
+            stream.metrics.began(progress)

@@ -1,22 +1,28 @@
 """The engine: the one owner of mutable state, which steps the scheduler and keeps the device a step ahead."""
 
+import itertools
 import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import jax
+import numpy as np
+from jaxtyping import Float32
 
 from jaxserve import scheduler
+from jaxserve.adapters import Base
 from jaxserve.config import EngineOptions, EngineStats
+from jaxserve.engine.adapters import Adapters
 from jaxserve.engine.beams import BeamSearch
 from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.start import start
-from jaxserve.errors import EngineStoppedError
-from jaxserve.models import fused
-from jaxserve.request import Event, Request
+from jaxserve.errors import EngineStoppedError, InvalidInputError
+from jaxserve.models import fused, kinds
+from jaxserve.models.families import FAMILIES
+from jaxserve.request import Event, Media, Request
 from jaxserve.runner.launched import Launched
 from jaxserve.runner.programs import compiles_so_far
 from jaxserve.runner.step import Runner
@@ -37,8 +43,14 @@ class Engine:
     def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False) -> None:
         _show_log()
         _warn_of_unused_gpu()
+        self.adapters = Adapters(options, _base(options))  # before the weights, so that a bad one fails at once
         runner, info = start(options, tokenizer, warm=warm)
-        self.info = replace(info, logits_processors=tuple(options.logits_processors or ()))
+        if runner.adapters is not None:
+            runner.adapters.source = self.adapters.staged
+            self.adapters.begin(runner.adapters.stage)
+        self.info = replace(
+            info, logits_processors=tuple(options.logits_processors or ()), adapters=self.adapters.paths()
+        )
         self._runner: Runner | None = runner
         self._pending: Launched | None = None
         self._compiles_at_ready = compiles_so_far()
@@ -77,8 +89,7 @@ class Engine:
     def submit(self, requests: Iterable[Request]) -> None:
         self._live_runner()
         requests = list(requests)
-        self._state = submit_any(self._state, [request for request in requests if request.grammar is None])
-        self._grammars.hold(request for request in requests if request.grammar is not None)
+        self._queue(self.adapters.admit(requests))
         for request in requests:
             if request.params.use_beam_search:
                 self._searches[request.request_id] = BeamSearch(request, self._state.limits)
@@ -86,6 +97,7 @@ class Engine:
     def abort(self, request_ids: Iterable[str]) -> None:
         request_ids = list(request_ids)
         self._state = scheduler.abort(self._state, request_ids)
+        self.adapters.forget(request_ids)
         for request_id in request_ids:
             self._searches.pop(request_id, None)
             self._grammars.held.pop(request_id, None)
@@ -94,18 +106,27 @@ class Engine:
         """Not for a beam."""
         self._state = groups.abort_choice(self._state, request_id, index)
 
+    def encode(self, media: Sequence[Media]) -> Float32[np.ndarray, "tokens hidden"]:
+        """What would stand in a prompt for them, end to end."""
+        encoding = self._live_runner().encoding
+        if encoding is None or self.info.encoder is None or self.info.encoder.cross:
+            raise InvalidInputError(f"{self.info.model} has no encoder of images")
+        return encoding.outputs(media)
+
     def step(self) -> list[Event]:
         """Launches the next step, then waits for the one before it. If it raises, the engine is closed."""
         runner, pending = self._live_runner(), self._pending
         events: list[Event] = []
         try:
-            refused = self._release_guided() if self._grammars.held else []
+            refused = self._release() if self._grammars.held or self.adapters.held else []
             self._state, plan = scheduler.schedule(self._state)
             if plan.num_tokens and (wanted := runner.speculator.wanted(plan)):
                 self._state, plan = lookahead.extend(self._state, plan, wanted)
             self._pending = runner.launch(plan) if plan.num_tokens else None
             if pending is not None:
                 events = self._commit(runner, pending)
+            if self.adapters.users:
+                self.adapters.forget([event.request_id for event in events if event.finish_reason and not event.more])
         except BaseException:  # the cache may have been donated to a step that never ran
             self.close()
             raise
@@ -122,7 +143,7 @@ class Engine:
 
     @property
     def num_waiting(self) -> int:
-        return self._state.num_waiting + len(self._grammars.held)
+        return self._state.num_waiting + len(self._grammars.held) + len(self.adapters.held)
 
     def stats(self) -> EngineStats:
         state = self._state
@@ -135,16 +156,30 @@ class Engine:
             preemptions=state.num_preemptions,
             compiles_since_ready=compiles_so_far() - self._compiles_at_ready,
             **self._drafts,
+            **self.adapters.in_use(
+                itertools.chain(self._grammars.held, (job.request.request_id for job in state.waiting))
+            ),
         )
 
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._runner = self._pending = None
+        self.adapters.close()
 
-    def _release_guided(self) -> list[Event]:
-        ready, refused = self._grammars.release(idle=not (self._state.num_running or self._state.num_waiting))
+    def _queue(self, requests: list[Request]) -> None:
+        self._state = submit_any(self._state, [request for request in requests if request.grammar is None])
+        self._grammars.hold(request for request in requests if request.grammar is not None)
+
+    def _release(self) -> list[Event]:
+        """Lets requests in that waited for an adapter or a grammar, and ends those whose wait has failed."""
+        idle = not (self._state.num_running or self._state.num_waiting)
+        ready, refused = self.adapters.release(idle=idle) if self.adapters.held else ([], [])
         if ready:
-            self._state = submit_any(self._state, ready)
+            self._queue(ready)
+        guided, unguided = self._grammars.release(idle=idle and not ready)
+        if guided:
+            self._state = submit_any(self._state, guided)
+        refused += unguided
         if refused:
             self.abort(event.request_id for event in refused)
         return refused
@@ -187,6 +222,13 @@ class Engine:
         if self._runner is None:
             raise EngineStoppedError("the engine was closed, or a step failed or was interrupted")
         return self._runner
+
+
+def _base(options: EngineOptions) -> Base | None:
+    if not options.enable_lora:
+        return None
+    config = kinds.load_config(options.model, revision=options.revision, download_dir=options.download_dir)
+    return Base.of(config, options.max_lora_rank) if config.model_type in FAMILIES else None  # `start` refuses others
 
 
 def _show_log() -> None:

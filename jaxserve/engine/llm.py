@@ -8,17 +8,19 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from jaxserve import checks
-from jaxserve.config import engine_options
-from jaxserve.engine import intake
+from jaxserve.config import adapter_name, adapter_path, engine_options
+from jaxserve.engine import intake, transcription
 from jaxserve.engine.intake import Prompt
 from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import InvalidInputError
+from jaxserve.media import seq2seq
 from jaxserve.request import Request, RequestOutput, SamplingParams
 
 logger = logging.getLogger("jaxserve")
@@ -46,6 +48,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: int | Sequence[int] | None = None,
+        adapter: str | Sequence[str | None] | None = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in their order. If any prompt is bad it raises before it runs one.
 
@@ -54,13 +57,20 @@ class LLM:
         listed = _listed(prompts)
         params = _each("sampling_params", SamplingParams() if sampling_params is None else sampling_params, len(listed))
         priorities = _each("priority", 0 if priority is None else priority, len(listed))
+        adapters, info = _each("adapter", adapter, len(listed)), self._engine.info
         requests = []
         for index, prompt in enumerate(listed):
             with _naming(index, len(listed)):
-                name, info = next(self._request_ids), self._engine.info
+                name = next(self._request_ids)
                 requests.append(
                     intake.make_request(
-                        info, self._tokenizer, prompt, params[index], request_id=name, priority=priorities[index]
+                        info,
+                        self._tokenizer,
+                        prompt,
+                        params[index],
+                        request_id=name,
+                        priority=priorities[index],
+                        adapter=adapters[index],
                     )
                 )
         texts = {request.request_id: intake.prompt_text(one) for request, one in zip(requests, listed, strict=True)}
@@ -68,7 +78,10 @@ class LLM:
         console = Console(stderr=True)
         shown = use_tqdm and (console.is_terminal or console.is_jupyter)
         with self._lock, Progress(*columns, console=console, transient=True, disable=not shown) as progress:
-            results = self._run(requests, texts, progress)
+            for index, request in enumerate(requests):
+                with _naming(index, len(requests)):
+                    self._engine.adapters.check(request.adapter)
+            results = self._run(self._with_languages(requests, progress), texts, progress)
         return [results[request.request_id] for request in requests]
 
     def chat(
@@ -78,6 +91,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: int | Sequence[int] | None = None,
+        adapter: str | Sequence[str | None] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for the assistant's next turn in one conversation, or in each of a list of them."""
         tokenizer = intake.require(self._tokenizer, "messages")
@@ -87,7 +101,33 @@ class LLM:
         for index, conversation in enumerate(conversations):
             with _naming(index, len(conversations)):
                 prompts.append(intake.chat_prompt(self._engine.info, tokenizer, conversation, params[index]))
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority, adapter=adapter)
+
+    def transcribe(
+        self,
+        audio: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        prompt: str | None = None,
+        timestamps: bool = False,
+    ) -> transcription.Transcription:
+        """The text of a recording of any length: a file's bytes, or (samples, rate). It is greedy by default."""
+        options: dict[str, Any] = {"language": language, "task": task, "prompt": prompt, "timestamps": timestamps}
+        job = transcription.Job(self._engine.info, self._tokenizer, audio, sampling_params, **options)
+        return job.run(partial(self.generate, use_tqdm=False))
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Gives `name` to the adapter in a folder or on the hub, in place of any that had it."""
+        name = adapter_name("name", name)
+        prepared = self._engine.adapters.prepare(adapter_path("path", path))
+        with self._lock:
+            self._engine.adapters.install(name, prepared)
+
+    def unload_adapter(self, name: str) -> None:
+        with self._lock:
+            self._engine.adapters.unload(checks.text("name", name, intake.MAX_NAME_LENGTH))
 
     def close(self) -> None:
         """Frees the weights and the cache."""
@@ -99,6 +139,14 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _with_languages(self, requests: list[Request], progress: Progress) -> list[Request]:
+        """Speech that was given no language has it found by a request of one token."""
+        probes = [probe for request in requests if (probe := seq2seq.language_probe(request, self._engine.info))]
+        found = self._run(probes, {}, progress) if probes else {}
+        return [
+            seq2seq.with_language(one, found[one.request_id]) if one.request_id in found else one for one in requests
+        ]
 
     def _run(
         self, requests: list[Request], texts: dict[str, str | None], progress: Progress
@@ -114,7 +162,8 @@ class LLM:
                     if queue and engine.num_waiting < (rows := engine.info.max_num_seqs):
                         window = [queue.popleft() for _ in range(min(rows, len(queue)))]
                         live |= {
-                            one.request_id: Transcript(one, self._tokenizer, texts[one.request_id]) for one in window
+                            one.request_id: Transcript(one, self._tokenizer, texts.get(one.request_id))
+                            for one in window
                         }
                         engine.submit(window)
                     for event in engine.step():
@@ -164,7 +213,7 @@ def _naming(index: int, count: int) -> Iterator[None]:
     except InvalidInputError as error:
         if count == 1:
             raise
-        raise InvalidInputError(f"at index {index}: {error}") from None
+        raise type(error)(f"at index {index}: {error}") from None
 
 
 @contextlib.contextmanager

@@ -1,135 +1,52 @@
-"""The step loop, and the messages by which its clients reach it from another thread or process."""
+"""The step loop, which its clients reach from another thread or process."""
 
 import contextlib
+import logging
 import selectors
 import socket
-import struct
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import msgspec
-
-from jaxserve.config import EngineStats
+from jaxserve import errors
+from jaxserve.engine.link import Link, Message
+from jaxserve.engine.loads import Loads
+from jaxserve.engine.messages import (
+    MAX_QUEUED_BYTES,
+    Abort,
+    AbortChoice,
+    AdapterNames,
+    Answer,
+    AskStats,
+    Cancel,
+    Encode,
+    Failed,
+    Load,
+    LoadTensors,
+    Order,
+    Refused,
+    Scheduled,
+    Stats,
+    Stepped,
+    Submit,
+    Tensor,
+    ToLoop,
+    Unload,
+    array_bytes,
+    too_many_bytes,
+)
 from jaxserve.request import Event, Request
 
 if TYPE_CHECKING:
     from jaxserve.engine.core import Engine
     from jaxserve.metrics.recorder import Recorder
 
-_LENGTH = struct.Struct("<Q")  # a step's logits may pass 4 GiB
-_READ_BYTES = 1 << 18  # from a client in one step: some 60,000 ids, which take a few milliseconds to hash
+logger = logging.getLogger("jaxserve")
 
-
-class Message(msgspec.Struct, tag=True, array_like=True):
-    """What travels on a `Link`."""
-
-
-class Submit(Message):
-    request: Request
-
-
-class Abort(Message):
-    request_id: str
-
-
-class AbortChoice(Message):
-    """The request goes on until its last event, or an `Abort`."""
-
-    request_id: str
-    index: int
-
-
-class AskStats(Message):
-    pass
-
-
-class Cancel(Message):
-    """The loop passes it on to its other clients, since any of them may have a call that its user gave this id."""
-
-    call_id: str
-
-
-class Stepped(Message):
-    events: list[Event]
-
-
-class Scheduled(Message):
-    """These requests got a row, not always for the first time."""
-
-    request_ids: list[str]
-    when: float  # by `time.monotonic`, which all processes share
-
-
-class Refused(Message):
-    """The queue had no room for this request."""
-
-    request_id: str
-    reason: str
-
-
-class Stats(Message):
-    stats: EngineStats
-
-
-class Failed(Message):
-    """The sender's last message."""
-
-    reason: str
-
-
-type ToLoop = Submit | Abort | AbortChoice | AskStats | Cancel
-type FromLoop = Stepped | Scheduled | Refused | Stats | Failed | Cancel
-
-
-class Link:
-    """One end of a socket pair that carries whole messages and never blocks.
-
-    What the socket cannot take waits here until the owner calls `flush`. A peer that is gone shows in `receive` alone.
-    """
-
-    def __init__(self, connection: socket.socket, incoming: Any) -> None:
-        connection.setblocking(False)
-        self.socket = connection
-        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(incoming)
-        self._inbox, self._outbox = bytearray(), bytearray()
-
-    def fileno(self) -> int:
-        return self.socket.fileno()
-
-    def send(self, message: Message) -> bool:
-        """True if nothing is left to flush."""
-        body = self._encoder.encode(message)
-        self._outbox += _LENGTH.pack(len(body)) + body
-        return self.flush()
-
-    def flush(self) -> bool:
-        """True if nothing is left to flush."""
-        try:
-            del self._outbox[: self.socket.send(self._outbox)]
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self._outbox.clear()
-        return not self._outbox
-
-    def receive(self) -> list[Any] | None:
-        """The messages that one read completes, or None once the peer is gone."""
-        try:
-            received = self.socket.recv(_READ_BYTES)
-        except BlockingIOError:
-            return []
-        except ConnectionError:
-            return None
-        if not received:
-            return None
-        inbox, messages = self._inbox, []
-        inbox += received
-        while len(inbox) >= _LENGTH.size and len(inbox) >= (end := _LENGTH.size + _LENGTH.unpack_from(inbox)[0]):
-            messages.append(self._decoder.decode(inbox[_LENGTH.size : end]))
-            del inbox[:end]
-        return messages
+_POLL_SECONDS = 0.002  # between looks at the adapters that are loading, when there is nothing to step
+# Large messages may take this long after a step, or this share of its time. The device has the next step meanwhile.
+_READ_SECONDS, _READ_SHARE = 0.002, 0.25
 
 
 def describe(error: BaseException) -> str:
@@ -160,20 +77,20 @@ class StepLoop:
         self._metrics = metrics
         self._links = [Link(connection, ToLoop) for connection in connections]
         self._owners: dict[str, Link] = {}  # of the live requests
+        self._queued_bytes: dict[str, int] = {}  # of those that have arrays and no event yet
+        self._loads = Loads(engine.adapters)
+        self._told = dict.fromkeys(self._links, engine.adapters.version)  # which names each client was last sent
+        self._version = engine.adapters.version
         self._selector = selectors.DefaultSelector()
         for link in self._links:
             self._selector.register(link, selectors.EVENT_READ, link)
 
     def run(self) -> None:
         """Returns when every client has gone. If the engine raises, the clients are told before this raises too."""
-        engine = self._engine
-        with contextlib.closing(self._selector):
+        with contextlib.closing(self._selector), contextlib.closing(self._loads):
             try:
                 while self._links:
-                    if engine.busy:
-                        self._step()
-                    if ready := self._selector.select(0 if engine.busy else None):
-                        self._attend(ready)
+                    self._turn()
             except BaseException as error:
                 for link in self._links:
                     link.send(Failed(f"the engine failed: {describe(error)}"))
@@ -181,6 +98,19 @@ class StepLoop:
             finally:
                 for link in self._links:
                     link.socket.close()
+
+    def _turn(self) -> None:
+        engine, began = self._engine, time.monotonic()
+        if engine.busy:
+            self._step()
+        if self._loads.pending:
+            for link, ticket, error in self._loads.finish():
+                self._answer(link, ticket, error=error)
+        if self._version != engine.adapters.version:
+            self._spread_names()
+        patience = max(_READ_SECONDS, _READ_SHARE * (time.monotonic() - began))
+        if ready := self._selector.select(0 if engine.busy else _POLL_SECONDS if self._loads.pending else None):
+            self._attend(ready, time.monotonic() + patience)
 
     def _step(self) -> None:
         began, ending = time.monotonic(), self._engine.plan
@@ -205,6 +135,9 @@ class StepLoop:
             last = event.finish_reason and not event.more
             owner = owners.pop(event.request_id, None) if last else owners.get(event.request_id)
             batches[owner].append(event)
+        if self._queued_bytes:
+            for event in events:
+                self._queued_bytes.pop(event.request_id, None)
         for link, batch in batches.items():
             if link is not None:
                 self._send(link, Stepped(batch))
@@ -213,17 +146,19 @@ class StepLoop:
         if not link.send(message):
             self._selector.modify(link, selectors.EVENT_READ | selectors.EVENT_WRITE, link)
 
-    def _attend(self, ready: list[tuple[selectors.SelectorKey, int]]) -> None:
+    def _attend(self, ready: list[tuple[selectors.SelectorKey, int]], until: float) -> None:
         arrivals: dict[str, tuple[Link, Request]] = {}
         aborts: list[str] = []
         askers: list[Link] = []
+        orders: list[tuple[Link, Order]] = []
         for key, mask in ready:
             link = key.data
             if mask & selectors.EVENT_WRITE and link.flush():
                 self._selector.modify(link, selectors.EVENT_READ, link)
-            if (messages := link.receive()) is None:
+                self._tell_names(link)
+            if (received := link.receive(until)) is None:
                 aborts += self._drop(link)
-            for message in messages or ():
+            for message in received or ():
                 match message:
                     case Submit(request):
                         arrivals[request.request_id] = link, request
@@ -237,14 +172,22 @@ class StepLoop:
                             self._send(other, message)
                     case AskStats():
                         askers.append(link)
+                    case Order():
+                        orders.append((link, message))
         if live := [request_id for request_id in aborts if self._owners.pop(request_id, None)]:
             self._engine.abort(live)
+            for request_id in live:
+                self._queued_bytes.pop(request_id, None)
         if arrivals:
             self._admit(list(arrivals.values()))
+        for link, order in orders:  # after the arrivals, which an unload must not overtake
+            self._obey(link, order)
         for link in askers:
+            self._tell_names(link)
             self._send(link, Stats(self._engine.stats()))
 
     def _admit(self, arrivals: list[tuple[Link, Request]]) -> None:
+        arrivals = [(link, request) for link, request in arrivals if self._has_adapter(link, request)]
         # Free rows count as room, so that a burst which can start at once is not refused for a short queue.
         room = self._engine.info.max_num_seqs + self._max_queued - len(self._owners)
         if self._engine.num_waiting >= self._max_queued:
@@ -255,13 +198,66 @@ class StepLoop:
             reason = f"the server is full: max_concurrent_requests is {self._max_live}"
         for link, request in arrivals[room:]:
             self._send(link, Refused(request.request_id, reason))
-        if admitted := arrivals[:room]:
+        if admitted := [(link, request) for link, request in arrivals[:room] if self._reserve(link, request)]:
             self._owners.update((request.request_id, link) for link, request in admitted)
             self._engine.submit([request for _, request in admitted])
+
+    def _has_adapter(self, link: Link, request: Request) -> bool:
+        try:
+            self._engine.adapters.check(request.adapter)
+        except errors.UnknownAdapterError as error:
+            self._send(link, Refused(request.request_id, str(error), type(error).__name__))
+            return False
+        return True
+
+    def _reserve(self, link: Link, request: Request) -> bool:
+        if size := array_bytes(request):
+            if self._queued_bytes and size + sum(self._queued_bytes.values()) > MAX_QUEUED_BYTES:
+                self._send(link, Refused(request.request_id, too_many_bytes()))
+                return False
+            self._queued_bytes[request.request_id] = size
+        return True
+
+    def _obey(self, link: Link, order: Order) -> None:
+        try:
+            match order:
+                case Load() | LoadTensors():
+                    self._loads.begin(link, order)
+                case Unload(ticket, name):
+                    self._engine.adapters.unload(name)
+                    self._answer(link, ticket)
+                case Encode(ticket, media):
+                    self._answer(link, ticket, Tensor.of(self._engine.encode(media)))
+        except (errors.InvalidInputError, errors.OverloadedError) as error:
+            self._answer(link, order.ticket, error=error)
+
+    def _answer(self, link: Link, ticket: int, value: Tensor | None = None, error: Exception | None = None) -> None:
+        self._spread_names()  # first, so that the other clients have them by the time that this one's caller acts
+        if error is not None and type(error).__module__ != errors.__name__:
+            logger.error("An adapter could not be loaded", exc_info=error)
+            error = errors.CheckpointError(f"The adapter could not be loaded: {describe(error)}")
+        if link in self._told:
+            self._tell_names(link)
+            self._send(
+                link, Answer(ticket, value) if error is None else Answer(ticket, None, type(error).__name__, str(error))
+            )
+
+    def _spread_names(self) -> None:
+        """A client that is behind in reading gets them when it has caught up, so they do not pile up for it."""
+        self._version = self._engine.adapters.version
+        for link in self._links:
+            if link.flushed:
+                self._tell_names(link)
+
+    def _tell_names(self, link: Link) -> None:
+        if self._told[link] != (version := self._engine.adapters.version):
+            self._told[link] = version
+            self._send(link, AdapterNames(self._engine.adapters.paths()))
 
     def _drop(self, link: Link) -> list[str]:
         """Forgets a client that has gone, and returns its live requests."""
         self._selector.unregister(link)
         self._links.remove(link)
+        del self._told[link]
         link.socket.close()
         return [request_id for request_id, owner in self._owners.items() if owner is link]

@@ -62,7 +62,7 @@ def test_a_salt_keeps_prefixes_apart(tiny_llm):
         ([True], "prompt_token_ids"),
         (None, "prompt_token_ids"),
         (b"bytes", "prompt_token_ids"),
-        ({"prompt": "a", "multi_modal_data": {}}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"video": b""}}, "multi_modal_data"),
         ("word " * 600, "max_model_len is 512"),
         ("word " * 1_000_000, "the first 4608 characters of prompt"),
     ],

@@ -1,15 +1,23 @@
 """An engine with no model, for testing what is around it. It repeats each prompt, a token a step.
 
 A request's seed scripts what happens after its first token, and a file in the model's folder named `stall-start` or
-`fail-start` what happens at warm-up.
+`fail-start` what happens at warm-up. `engine-info.json` there overrides fields of its info. Adapters go through the
+real store, and each adds a number of its own to every token id.
 """
 
 import itertools
+import json
 import os
 import time
 from pathlib import Path
 
+import msgspec
+import numpy as np
+from safetensors.numpy import save_file
+
+from jaxserve.adapters import Base
 from jaxserve.config import EngineInfo, EngineStats
+from jaxserve.engine.adapters import Adapters
 from jaxserve.request import Detail, Event, end_ids
 
 FAIL = 1  # the request alone fails
@@ -22,11 +30,41 @@ def release(folder):
     Path(folder, "release").touch()
 
 
+def requests(folder):
+    """Those so far that had media or an adapter."""
+    log = Path(folder, "requests.jsonl")
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def save_adapter(folder, shift):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    config = {"peft_type": "LORA", "r": 1, "target_modules": ["q_proj"], "layers_to_transform": [0]}
+    Path(folder, "adapter_config.json").write_text(json.dumps(config))
+    module = "base_model.model.model.layers.0.self_attn.q_proj"
+    a, b = np.full((1, 8), shift, np.float32), np.ones((8, 1), np.float32)
+    save_file({f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}, Path(folder, "adapter_model.safetensors"))
+    return folder
+
+
+def adapter_tensors(shift):
+    """Triton's lora_weights and lora_config."""
+    return np.array([[shift] * 8 + [1] * 8], np.float16), np.array([[1, 0, 1]], np.int32)
+
+
+def _shift(adapter):
+    a, _, _ = next(iter(adapter.factors.values()))
+    return int(a[0, 0])
+
+
 class Engine:
     plan = None
 
     def __init__(self, options, tokenizer, *, warm=False):
         self.folder = Path(options.model)
+        sizes = dict.fromkeys(("q", "k", "v", "o", "gate", "up", "down"), (8, 8))
+        base = Base(num_layers=2, sizes=sizes, joined=False, max_rank=options.max_lora_rank)
+        self.adapters = Adapters(options, base if options.enable_lora else None)
+        self.adapters.begin(_shift)
         self.info = EngineInfo(
             model=options.model,
             dtype="float32",
@@ -39,7 +77,12 @@ class Engine:
             max_num_batched_tokens=64,
             block_size=16,
             kv_cache_tokens=16 * PAGES,
+            max_loras=options.max_loras * options.enable_lora,
+            max_lora_rank=options.max_lora_rank * options.enable_lora,
+            adapters=self.adapters.paths(),
         )
+        if (overrides := self.folder / "engine-info.json").exists():
+            self.info = msgspec.convert(msgspec.to_builtins(self.info) | json.loads(overrides.read_text()), EngineInfo)
         self.live, self.made = {}, {}
         if (self.folder / "fail-start").exists():
             raise MemoryError("the card is full\nand this line is not shown")
@@ -53,28 +96,52 @@ class Engine:
 
     @property
     def busy(self):
-        return bool(self.live)
+        return bool(self.live or self.adapters.held)
 
     @property
     def num_waiting(self):
-        return max(len(self.live) - self.info.max_num_seqs, 0)
+        return max(len(self.live) - self.info.max_num_seqs, 0) + len(self.adapters.held)
 
     def submit(self, requests):
+        requests = list(requests)
+        for request in requests:
+            if request.media or request.adapter:
+                self.note(request)
+        self.queue(self.adapters.admit(requests))
+
+    def note(self, request):
+        names = ("shape", "dtype", "length", "start", "encoded")
+        media = [{"digest": one.digest.hex()} | {name: getattr(one, name) for name in names} for one in request.media]
+        with (self.folder / "requests.jsonl").open("a") as log:
+            print(
+                json.dumps({"adapter": request.adapter, "prompt": request.prompt_token_ids, "media": media}), file=log
+            )
+
+    def encode(self, media):
+        rows = np.concatenate([number + np.arange(one.length) / 1000 for number, one in enumerate(media)])
+        return np.repeat(rows[:, None], self.info.hidden_size, 1).astype(np.float32)
+
+    def queue(self, requests):
         for request in requests:
             assert request.request_id not in self.live
             self.live[request.request_id], self.made[request.request_id] = request, 0
 
     def abort(self, ids):
+        ids = list(ids)
         for request_id in ids:
-            del self.live[request_id]
+            if request_id not in self.adapters.held:
+                del self.live[request_id]
+        self.adapters.forget(ids)
 
     def step(self):
         time.sleep(0.0003)
+        ready, refused = self.adapters.release(idle=not self.live) if self.adapters.held else ([], [])
+        self.queue(ready)
         running = list(itertools.islice(self.live.values(), self.info.max_num_seqs))
         events = [event for request in running if (event := self.score_prompt(request))]
         events += [event for request in running if (event := self.advance(request))]
         self.abort(event.request_id for event in events if event.finish_reason)
-        return events
+        return events + refused
 
     def score_prompt(self, request):
         if request.params.prompt_logprobs is None or self.made[request.request_id]:
@@ -92,7 +159,7 @@ class Engine:
         if made and params.seed == HOLD and not (self.folder / "release").exists():
             return None
         self.made[request.request_id] += 1
-        token = prompt[made % len(prompt)]
+        token = prompt[made % len(prompt)] + (self.adapters.staged(request.adapter) if request.adapter else 0)
         full = made + 1 == params.max_tokens or len(prompt) + made + 1 == self.info.max_model_len
         reason = "stop" if token in end_ids(params, [EOS]) else "length" if full else None
         likeliest = [(100 + rank, -0.25 * rank, rank) for rank in range(1, (params.logprobs or 0) + 1)]
@@ -101,7 +168,7 @@ class Engine:
         )
 
     def stats(self):
-        running = len(self.live) - self.num_waiting
+        running = min(len(self.live), self.info.max_num_seqs)
         return EngineStats(
             running_requests=running,
             waiting_requests=self.num_waiting,
@@ -109,6 +176,7 @@ class Engine:
             total_pages=PAGES,
             preemptions=0,
             compiles_since_ready=0,
+            **self.adapters.in_use(list(self.live)[running:]),
         )
 
     def close(self):
