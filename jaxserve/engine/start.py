@@ -15,7 +15,7 @@ from jaxserve import models
 from jaxserve.config import EncoderInfo, EngineInfo, EngineOptions
 from jaxserve.engine import applicable
 from jaxserve.errors import InvalidInputError
-from jaxserve.models import kinds
+from jaxserve.models import kinds, streamed
 from jaxserve.models.drafts import open_draft
 from jaxserve.runner import memory
 from jaxserve.runner.programs import Program, compile_all
@@ -97,6 +97,7 @@ class _Outline:
             sinks=options.sink_token_length,
             **source,
         )
+        target = streamed.offloaded(target, options.gpu_weights_percent)
         self._model, callers_bytes = target.outline(), memory.bytes_in_use()
         encoder: EncoderInfo | None = getattr(self._model, "encoder_info", None)
         applicable.check_encoder(options, encoder)
@@ -137,7 +138,15 @@ class _Outline:
             self._budget.note_limit()
             if encoding and (programs := compile_all(encoding.encoder_calls())):
                 step_bytes += memory.planned_bytes(programs)
-        weight_bytes = memory.size_on_device([weights.arrays for weights in self.runner.weights])
+        arrays = [weights.arrays for weights in self.runner.weights]
+        weight_bytes = memory.size_on_device(arrays)
+        if hosted_bytes := memory.size_of(arrays) - weight_bytes:
+            hosted, layers = len(self._model.hosted), self._model.config.num_layers
+            step_bytes += min(hosted, memory.STREAMED_AT_ONCE) * hosted_bytes // hosted
+            logger.info(
+                "%d of %d layers (%.1f GiB) are streamed from host memory in every step",
+                *(hosted, layers, hosted_bytes / memory.GIB),
+            )
         try:
             self._resize(weight_bytes, step_bytes)
         except InvalidInputError:

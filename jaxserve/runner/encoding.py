@@ -27,6 +27,7 @@ _PIECE = 256  # rows of a soft prompt in an upload
 class Variant(NamedTuple):
     items: int
     length: int  # of each one's output
+    implementation: str  # of attention
 
 
 class Encoding:
@@ -48,7 +49,7 @@ class Encoding:
         self._arrays, self._encoder, self._page_size = weights.arrays, encoder, options.block_size
         self._encode = Program(_encode, store, merge=weights.merge)
         self._write = Program(_write, store, donate=("pool",))
-        self._variants = _variants(encoder, encoder_budget(encoder, max_tokens)) if encoder else []
+        self._variants = _variants(encoder, max_tokens, options.attention_backend) if encoder else []
         model, rows = weights.outline, min(options.max_prompt_embedding_table_size, _PIECE)
         self._piece = jax.ShapeDtypeStruct((1, self._pages(rows) * self._page_size, model.config.hidden_size), "f4")
         if encoder and encoder.cross:
@@ -93,7 +94,7 @@ class Encoding:
 
     def calls(self) -> Iterator[Call]:
         yield from self.encoder_calls()
-        outputs = [jax.tree.map(lambda x, v=v: x.update(shape=v + x.shape[2:]), self._output) for v in self._variants]
+        outputs = [self._output_of(variant) for variant in self._variants]
         for each in [*outputs, self._piece] if self._piece.size else outputs:
             yield Call(self._write, *self._write_arguments(each, []))
 
@@ -115,6 +116,9 @@ class Encoding:
                 variant = max(each for each in self._variants if each.length == length and each.items < 2 * len(places))
                 yield variant, places[: variant.items]
                 places = places[variant.items :]
+
+    def _output_of(self, variant: Variant) -> Any:
+        return jax.tree.map(lambda x: x.update(shape=(variant.items, variant.length, *x.shape[2:])), self._output)
 
     def _run(self, variant: Variant, media: Sequence[Media]) -> Any:
         return self._encode(variant, self._arrays, *self._padded(variant, media))
@@ -193,17 +197,17 @@ class _Across:
         return {"cross": Cross(pool, self._table[fields.rows], lengths)}
 
 
-def _variants(encoder: EncoderInfo, budget: int) -> list[Variant]:
+def _variants(encoder: EncoderInfo, max_tokens: int, implementation: str) -> list[Variant]:
     """For each length: one item, and as many as a step's budget has."""
-    lengths = (
-        Buckets.up_to(-(-encoder.length // 16) * 16, _RAGGED_LENGTHS).sizes if encoder.ragged else [encoder.length]
-    )
-    several = [Variant(min(budget // length, _MOST_ITEMS), length) for length in lengths]
-    return [Variant(1, length) for length in lengths] + [each for each in several if each.items >= _LEAST_ITEMS]
+    ragged, variants = Buckets.up_to(-(-encoder.length // 16) * 16, _RAGGED_LENGTHS), []
+    for length in ragged.sizes if encoder.ragged else [encoder.length]:
+        most = min(encoder_budget(encoder, max_tokens) // length, _MOST_ITEMS)
+        variants += [Variant(items, length, implementation) for items in ([1, most] if most >= _LEAST_ITEMS else [1])]
+    return variants
 
 
 def _encode(variant: Variant, arrays: list[Array], data: Array, lengths: Array, *, merge: Any) -> Any:
-    return merge(arrays).encode(data, lengths)
+    return merge(arrays).encode(data, lengths, *([variant.implementation] * (variant.implementation != "auto")))
 
 
 def _write(variant: tuple[Any, ...], pool: Any, outputs: Any, table: Int32[Array, "items pages"]) -> Any:

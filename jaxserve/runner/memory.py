@@ -11,6 +11,7 @@ import jax
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
 from jaxserve.models.config import ModelConfig
+from jaxserve.models.streamed import is_hosted
 from jaxserve.scheduler.state import window_pages
 
 logger = logging.getLogger("jaxserve")
@@ -23,6 +24,7 @@ _SLACK_BYTES = GIB // 2  # for the allocator's fragments
 ROUNDING_BYTES = _SLACK_BYTES // 2  # of the slack, what the weights may take beyond their size
 _JAX_DEFAULT_FRACTION = 0.75
 _SLICE_ROWS = 128  # scoring a prompt and the pipeline take as much as this many rows, however few there are
+STREAMED_AT_ONCE = 3  # layers: the one that runs, the next, and the last until it is freed
 _LIVE_RESULTS = 4  # raw and adjusted logits, of two steps in flight
 
 
@@ -41,8 +43,7 @@ def size_of(tree: Any) -> int:
 
 def size_on_device(tree: Any) -> int:
     """Without the weights that are streamed from the host."""
-    leaves = jax.tree.leaves(tree)
-    return size_of([leaf for leaf in leaves if getattr(leaf.sharding, "memory_kind", None) != "pinned_host"])
+    return size_of([leaf for leaf in jax.tree.leaves(tree) if not is_hosted(leaf)])
 
 
 def is_fitted(options: EngineOptions) -> bool:

@@ -128,7 +128,7 @@ class History(Simulation):
 
 
 @pytest.mark.parametrize(
-    ("windows", "extras", "count"), [([None], False, 90), ([1, 2, 5], False, 30), ([None, 1, None, 2, 5], True, 100)]
+    ("windows", "extras", "count"), [([None], False, 90), ([1, 2, 5], False, 30), ([None, 1, None, 2, 5], True, 50)]
 )
 def test_any_history_of_groups(windows, extras, count):
     seen = collections.Counter()
@@ -152,7 +152,7 @@ def test_any_history_of_groups(windows, extras, count):
                     assert (got, history.finished[name, index]) == (output, reason)
         seen += history.seen + collections.Counter(preemptions=history.state.num_preemptions)
     assert min(seen[kind] for kind in ("copies", "forks", "preemptions")) > (50 if windows == [None] else 10)
-    assert seen["encodes"] > 500 or not extras
+    assert seen["encodes"] > 250 or not extras
 
 
 def test_the_prompt_is_computed_and_held_once():

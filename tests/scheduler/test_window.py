@@ -56,3 +56,24 @@ def test_no_evict_reserves_a_span_and_not_the_whole_length(block_size, span):
     simulation.submit(*(request(name, [1], 300) for name in "abcd"))
     simulation.step()
     assert (simulation.state.num_running, simulation.state.num_waiting) == (3, 1)
+
+
+def test_sinks_add_their_pages_to_the_span():
+    simulation, used = Simulation(num_pages=100, sinks=5, **LIMITS), []
+    simulation.submit(request("a", PROMPT, 150))
+    while simulation.busy:
+        simulation.step()
+        used.append(100 - simulation.state.num_free_pages)
+    assert max(used) == 8 and max(used[-140:]) == 6
+    with pytest.raises(InvalidInputError, match="the pages hold only 20 tokens"):
+        scheduler.Limits(num_pages=5, sinks=5, **LIMITS)
+    with pytest.raises(InvalidInputError, match="sinks needs a window"):
+        scheduler.Limits(num_pages=100, max_model_len=400, sinks=5)
+
+
+def test_sinks_are_cached_though_the_first_chunk_passes_the_window():
+    simulation = Simulation(num_pages=40, sinks=5, **LIMITS | {"max_num_batched_tokens": 64})
+    simulation.run(request("a", PROMPT, 11))
+    simulation.run(turn := request("b", [*PROMPT, *simulation.outputs["a"], 1, 2]))
+    assert simulation.cached["b"] == 160
+    assert simulation.outputs["b"] == expected_output(turn, simulation.limits)[0]
