@@ -33,6 +33,7 @@ CASES = {
     "Whisper encoder, 4 x 1,500": Case(4, 1500, 1500, 20, 20, 64, UNMASKED),
     "Whisper cross-attention, 64 x 1,500": Case(64, 1, 1500, 20, 20, 64, UNMASKED),
     "SigLIP, 8 x 1,024, head size 72": Case(8, 1024, 1024, 16, 16, 72, UNMASKED),
+    "the same with head size 128": Case(8, 1024, 1024, 16, 16, 128, UNMASKED),
     "T5 encoder, 16 x 512": Case(16, 512, 512, 16, 16, 64, UNMASKED | T5),
     "the same with no bias": Case(16, 512, 512, 16, 16, 64, UNMASKED),
     "decode 8 x 32,768, window 4,096": Case(8, 1, 32768, 32, 8, 128, {"window": 4096}),
