@@ -33,7 +33,7 @@ _LANGUAGE = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)*")
 _SPARE = re.compile(r"encoder\.layers\.\d+\.|post_layernorm\.|head\.|embeddings\.position_ids")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Unread(loading.Unread):
     tower: TowerConfig
     processor: Processor
