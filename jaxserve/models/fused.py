@@ -3,12 +3,14 @@
 It computes what `llama.Layer` does, from the same weights.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.low_rank import LowRank
 from jaxserve.kernels.matrix import Matrix
 from jaxserve.models.batch import Batch
 from jaxserve.models.cache import Cache, LayerCache, attend, used_scales
@@ -16,9 +18,10 @@ from jaxserve.models.config import ModelConfig
 from jaxserve.models.layers import Linear, Quantized
 from jaxserve.models.quant import FP8_KINDS
 from jaxserve.models.rope import Rotation
+from jaxserve.models.streamed import Stream
 
 if TYPE_CHECKING:
-    from jaxserve.models.llama import Llama
+    from jaxserve.models.llama import Layer, Llama
 
 CHAINED_TOKENS = 128  # the most that one launch takes
 # cuBLAS takes no integer weights. Up to this many launches cost less than widening them in memory.
@@ -40,8 +43,6 @@ def serves(model: "Llama", implementation: str, tokens: int) -> bool:
 
 def _lacks(config: ModelConfig) -> str | None:
     """What the model computes, and the kernel does not."""
-    if config.family.qk_norm:
-        return "QK norm"
     return "partial rotation" if config.rope.dim < config.head_dim else None
 
 
@@ -61,7 +62,12 @@ def describe(model: "Llama", implementation: str) -> str:
 
 
 def run_layers(
-    model: "Llama", x: Float[Array, "tokens hidden"], batch: Batch, cache: Cache, rotation: Rotation
+    model: "Llama",
+    x: Float[Array, "tokens hidden"],
+    batch: Batch,
+    cache: Cache,
+    rotation: Rotation,
+    adapters: Sequence[Mapping[str, LowRank]],
 ) -> tuple[list[Float[Array, "tokens hidden"]], list[LayerCache]]:
     """Gives each layer's input and then the last one's output, and each layer's cache."""
     from jaxserve.kernels.fused import chain  # Mosaic is slow to import, and a CPU seldom needs it
@@ -77,29 +83,44 @@ def run_layers(
         return jnp.split(jnp.pad(array, widths, constant_values=padding), count)
 
     xs, slots, rotations = pieces(x), pieces(batch.slots, -1), list(zip(*map(pieces, rotation), strict=True))
+    adapter_slots = pieces(adapters[0]["out"].slots, -1) if adapters[0] else []
+
+    def matrix(layer: "Layer", name: str, low_ranks: Mapping[str, LowRank], piece: int) -> Matrix:
+        plain = _matrix(getattr(layer, name))
+        return plain._replace(low_rank=low_ranks[name]._replace(slots=adapter_slots[piece])) if low_ranks else plain
+
     closings: list[Any] = [None] * count
+    layers = Stream(model.layers, model.hosted)
     counters, states, written = chain.zeroed_counters() if chained else None, [], []
     with jax.enable_x64(False):  # the kernel's indices are 32 bits
-        for layer, kv in zip(model.layers, cache.layers, strict=True):
+        for index, (kv, low_ranks) in enumerate(zip(cache.layers, adapters, strict=True)):
+            layer, xs = layers.take(index, xs)
             used, queries = used_scales(kv, layer.scales), []
             scales: Any = tuple(used[name].reshape(1) if used else None for name in ("k_scale", "v_scale"))
-            gain, qkv = layer.attention_norm.weight[...], _matrix(layer.qkv)
+            gain, head_gains = layer.attention_norm.weight[...], _head_gains(layer)
             for i in range(count):
-                opening = kernel.Opening(gain, qkv, rotations[i], slots[i], scales, kv)
+                qkv = matrix(layer, "qkv", low_ranks, i)
+                opening = kernel.Opening(gain, qkv, rotations[i], slots[i], scales, kv, head_gains)
                 xs[i], q, kv, counters = kernel.between_attentions(xs[i], closings[i], opening, counters, **options)
                 queries.append(q)
             states.append(jnp.concatenate(xs)[:tokens])
             written.append(kv)
             q = jnp.concatenate(queries)[:tokens]
-            mixed = _attend(q, batch, kv, layer.scales, layer.window, cache.implementation)
-            weights = _matrix(layer.out), layer.mlp_norm.weight[...], _matrix(layer.gate_up), _matrix(layer.down)
-            closings = [kernel.Closing(piece, *weights) for piece in pieces(mixed)]
+            mixed = _attend(q, batch, kv, layer.scales, layer.window, cache.implementation, model.config.sinks)
+            for i, piece in enumerate(pieces(mixed)):
+                out, gate_up, down = (matrix(layer, name, low_ranks, i) for name in ("out", "gate_up", "down"))
+                closings[i] = kernel.Closing(piece, out, layer.mlp_norm.weight[...], gate_up, down)
         for i in range(count):
             xs[i], _, _, counters = kernel.between_attentions(xs[i], closings[i], None, counters, **options)
     return [*states, jnp.concatenate(xs)[:tokens]], written
 
 
-_attend = jax.jit(attend, static_argnames=("window", "implementation"))  # so that it is not traced for each layer
+_attend = jax.jit(attend, static_argnames=("window", "implementation", "sinks"))  # traced once for all layers
+
+
+def _head_gains(layer: "Layer") -> tuple[Array, Array] | None:
+    q, k = layer.q_norm, layer.k_norm
+    return None if q is None or k is None else (q.weight[...], k.weight[...])
 
 
 def _matrix(linear: Linear) -> Matrix:

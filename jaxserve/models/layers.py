@@ -8,6 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxserve.kernels import low_rank
 from jaxserve.kernels.matrix import Matrix
 
 
@@ -40,9 +41,13 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(weight)
         self.bias = None if bias is None else nnx.Param(bias)
 
-    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+    def __call__(
+        self, x: Float[Array, "tokens inputs"], adapters: low_rank.LowRank | None = None
+    ) -> Float[Array, "tokens outputs"]:
         weight = self.weight.get_value()
         y = weight.project(x) if isinstance(weight, Quantized) else project(x, weight, x.dtype)
+        if adapters is not None:
+            y = (y + low_rank.multiply(x, adapters)).astype(x.dtype)
         return y if self.bias is None else y + self.bias[...]
 
 

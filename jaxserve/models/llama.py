@@ -11,7 +11,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxserve.errors import InvalidInputError
-from jaxserve.models import fused
+from jaxserve.kernels.low_rank import LowRank
+from jaxserve.models import fused, streamed
 from jaxserve.models.batch import Batch
 from jaxserve.models.cache import Cache, LayerCache, Scales, attend, write
 from jaxserve.models.config import ModelConfig
@@ -85,19 +86,25 @@ class Layer(nnx.Module):
     # All layers have one structure, so this is traced and lowered once for each size of window.
     @functools.partial(jax.jit, static_argnames="implementation")
     def __call__(
-        self, x: Float[Array, "tokens hidden"], kv: LayerCache, batch: Batch, rotation: Rotation, implementation: str
+        self,
+        x: Float[Array, "tokens hidden"],
+        kv: LayerCache,
+        batch: Batch,
+        rotation: Rotation,
+        implementation: str,
+        adapters: Mapping[str, LowRank] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], LayerCache]:
-        heads, kv_heads = self.config.num_heads, self.config.num_kv_heads
-        qkv = self.qkv(self.attention_norm(x)).reshape(len(x), -1, self.config.head_dim)
+        heads, kv_heads, adapted = self.config.num_heads, self.config.num_kv_heads, (adapters or {}).get
+        qkv = self.qkv(self.attention_norm(x), adapted("qkv")).reshape(len(x), -1, self.config.head_dim)
         q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         kv = write(rotate(k, rotation), v, batch, kv, self.scales, implementation)
-        mixed = attend(rotate(q, rotation), batch, kv, self.scales, self.window, implementation)
-        x += self.out(mixed.reshape(len(x), -1))
-        gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=1)
+        mixed = attend(rotate(q, rotation), batch, kv, self.scales, self.window, implementation, self.config.sinks)
+        x += self.out(mixed.reshape(len(x), -1), adapted("out"))
+        gate, up = jnp.split(self.gate_up(self.mlp_norm(x), adapted("gate_up")), 2, axis=1)
         gated = jax.nn.silu(gate.astype(jnp.float32)) * up
-        return x + self.down(gated.astype(x.dtype)), kv
+        return x + self.down(gated.astype(x.dtype), adapted("down")), kv
 
 
 class Llama(nnx.Module):
@@ -110,6 +117,9 @@ class Llama(nnx.Module):
         self.has_kv_scales = "0.k_scale" in weights
         self.embedding = nnx.Param(weights["embedding"])
         self.layers = nnx.List([Layer(config, weights, index) for index in range(config.num_layers)])
+        self.hosted = tuple(
+            i for i in range(config.num_layers) if any(map(streamed.is_hosted, jax.tree.leaves(weights[f"{i}.qkv"])))
+        )
         self.norm = RMSNorm(weights["norm"], config.rms_norm_eps)
         self.head = nnx.Param(weights["head"]) if "head" in weights else None
 
@@ -131,12 +141,15 @@ class Llama(nnx.Module):
             pool, slots = batch.embedded
             x = jnp.where(slots[:, None] < 0, x, pool.reshape(-1, x.shape[1])[jnp.maximum(slots, 0)])
         rotation = rotation_at(batch.positions, self.config.rope)
+        adapters = [{}] * len(self.layers) if batch.adapters is None else batch.adapters.by_layer()
+        batch = replace(batch, adapters=None, embedded=None)  # or each layer would be traced with them all
         if fused.serves(self, cache.implementation, len(x)):
-            states, written = fused.run_layers(self, x, batch, cache, rotation)
+            states, written = fused.run_layers(self, x, batch, cache, rotation, adapters)
         else:
-            states, written = [x], []
-            for layer, kv in zip(self.layers, cache.layers, strict=True):
-                x, kv = layer(x, kv, batch, rotation, cache.implementation)
+            states, written, layers = [x], [], streamed.Stream(self.layers, self.hosted)
+            for index, kv in enumerate(cache.layers):
+                layer, x = layers.take(index, x)
+                x, kv = layer(x, kv, batch, rotation, cache.implementation, adapters[index])
                 states.append(x)
                 written.append(kv)
         return self.norm(states[-1]), [states[i] for i in taps], replace(cache, layers=tuple(written))

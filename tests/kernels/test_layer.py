@@ -10,9 +10,10 @@ import pytest
 from scipy import special
 
 from jaxserve.kernels.fused import chain, layer
+from jaxserve.kernels.low_rank import LowRank, Run
 from jaxserve.kernels.matrix import Matrix
 from jaxserve.kernels.tiling import find_target
-from jaxserve.models import quant
+from jaxserve.models import lora, quant
 from tests.models import rounding
 from tests.models.stepping import relative_error
 
@@ -31,6 +32,9 @@ class Case(NamedTuple):
     cache_dtype: str | None = None
     bias: bool = False
     chained: bool = True
+    slots: int = 0  # for adapters, of which the last is not in use
+    rank: int = 16
+    head_norms: bool = False
 
     def __str__(self):
         return "-".join(str(value) for value in self if value)
@@ -54,6 +58,13 @@ class Layer:
         self.cache = self.normal(2, 9, 16, case.kv_heads, case.dim).astype(case.cache_dtype or case.dtype)
         self.slots = self.random.permutation(9 * 16)[: case.tokens].astype(np.int32)
         self.slots[[2, 5]] = -1, 9 * 16
+        self.head_gains = self.rounded(self.random.uniform(0.5, 1.5, (2, case.dim)))
+        self.chosen, self.adapters = np.arange(case.tokens, dtype=np.int32) % max(case.slots, 1) - 1, {}
+        for name, matrix in self.matrices.items() if case.slots else ():
+            run, (outputs, inputs) = case.rank * len(lora.PARTS[name]), matrix.shape
+            width = -(-case.slots * run // 64) * 64
+            a, b = self.normal(width, inputs) / inputs**0.5, self.normal(outputs, width) / run**0.5 / 2
+            self.adapters[name] = self.rounded(a), self.rounded(b), run
 
     def rounded(self, x):
         return x.astype(self.case.dtype).astype(np.float64)
@@ -68,6 +79,13 @@ class Layer:
             return x.astype(case.dtype)
 
         def matrix(name):
+            if not case.slots:
+                return plain(name)
+            a, b, run = self.adapters[name]
+            used = self.chosen.max(keepdims=True) + 1
+            return plain(name)._replace(low_rank=LowRank(narrow(a), narrow(b), self.chosen, used, Run(run)))
+
+        def plain(name):
             bias, values = narrow(self.biases[name]) if case.bias else None, self.matrices[name]
             if case.quantization is None:
                 return Matrix(narrow(values), bias=bias)
@@ -82,12 +100,18 @@ class Layer:
             narrow(self.mixed), matrix("out"), narrow(self.gains[0]), *map(matrix, ("gate_up", "down"))
         )
         opening = layer.Opening(narrow(self.gains[1]), matrix("qkv"), rotation, self.slots, scales, tuple(self.cache))
+        opening = opening._replace(head_gains=tuple(narrow(self.head_gains)) if case.head_norms else None)
         counters = chain.zeroed_counters() if case.chained else None
         return jax.device_put((narrow(self.residual), closing, opening, counters))
 
     def linear(self, x, name, quantization):
         x, matrix = x if "fp8" in str(quantization) else self.rounded(x), self.matrices[name]
-        return (rounding.multiply(x, matrix, quantization) if quantization else x @ matrix.T) + self.biases[name]
+        y = (rounding.multiply(x, matrix, quantization) if quantization else x @ matrix.T) + self.biases[name]
+        for token in (self.chosen >= 0).nonzero()[0]:
+            a, b, run = self.adapters[name]
+            own = slice(self.chosen[token] * run, (self.chosen[token] + 1) * run)
+            y[token] += b[:, own] @ (a[own] @ x[token])
+        return y
 
     def close(self, quantization):
         x = self.rounded(self.residual + self.linear(self.mixed, "out", quantization))
@@ -97,6 +121,9 @@ class Layer:
     def open(self, x):
         case, half = self.case, self.case.dim // 2
         heads = self.linear(norm(x) * self.gains[1], "qkv", case.quantization).reshape(len(x), -1, case.dim)
+        if case.head_norms:
+            for part, gain in zip(np.split(heads, [case.heads, -case.kv_heads], axis=1), self.head_gains, strict=False):
+                part[:] = norm(part) * gain
         turned = (heads[..., :half] + 1j * heads[..., half:]) * np.exp(1j * self.angles)
         q, k, _ = np.split(np.concatenate([turned.real, turned.imag], 2), [case.heads, -case.kv_heads], axis=1)
         return q, k, heads[:, -case.kv_heads :]
@@ -130,7 +157,7 @@ class Layer:
 
 
 def norm(x):
-    return x / np.sqrt((x * x).mean(1, keepdims=True) + EPS)
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + EPS)
 
 
 def run(operands, target, *, closed=True, opened=True):
@@ -145,10 +172,11 @@ def as_bytes(result):
 
 SMALL = [
     Case(bias=True, cache_dtype="float8_e4m3fn"),
-    Case("int8", dtype="float16", heads=2, dim=32),
+    Case("int8", dtype="float16", heads=2, dim=32, head_norms=True),
     Case("int4", inner=1088, hidden=64, heads=1),
     Case("fp8", hidden=64, inner=192, heads=1),
-    Case("fp8_static", 16, 64, 128, 1, bias=True, cache_dtype="float8_e5m2", chained=False),
+    Case("fp8", hidden=64, inner=128, heads=1, slots=4),
+    Case("fp8_static", 16, 64, 128, 1, bias=True, cache_dtype="float8_e5m2", chained=False, slots=3, rank=8),
 ]
 SMOLLM = {"hidden": 576, "inner": 1536, "heads": 9, "kv_heads": 3}
 WIDE = {"hidden": 4096, "inner": 1024, "heads": 32, "kv_heads": 8, "dim": 128}
@@ -160,6 +188,14 @@ ON_CARD = [
     Case(None, 64, 1024, 17024, 4, 2, 256, "float16", "float8_e5m2"),
     Case(None, 136, 128, 8256, 4, 2, 128, bias=True, chained=False),
     Case("fp8", 144, **SMOLLM, dtype="float16", cache_dtype="float8_e4m3fn", chained=False),
+    Case(None, 64, **WIDE, slots=9),
+    Case(None, 128, 1024, 17024, 4, 2, 128, slots=3, rank=64, head_norms=True),
+    Case(None, 8, **SMOLLM, slots=1),
+    Case("int8", 32, **SMOLLM, dtype="float16", slots=5, rank=12),
+    Case("fp8", 96, 2048, 1024, 16, 4, 128, slots=9),
+    Case(None, 256, **WIDE, chained=False, slots=9, head_norms=True),
+    Case("int4", 40, **SMOLLM, bias=True, slots=4, head_norms=True),
+    Case("fp8_static", 16, **SMOLLM, slots=4),
     Case("int8", 128, **SMOLLM, bias=True),
     Case("int4", 24, **SMOLLM, dtype="float16"),
     Case("int4_g128", 96, 1024, 2176, 8, 4, 80),
@@ -174,7 +210,7 @@ def test_interpreted(case):
     made.check(run(made.operands(), find_target("hopper", True)), closed=True, opened=True)
 
 
-@pytest.mark.parametrize("case", ON_CARD[-6:], ids=str)
+@pytest.mark.parametrize("case", ON_CARD[-7:], ids=str)
 def test_lowers_for_cuda(case):
     launch = jax.jit(functools.partial(run, target=find_target("hopper", False)))
     lowered = launch.trace(Layer(case._replace(hidden=128, inner=128)).operands()).lower(lowering_platforms=("cuda",))

@@ -21,7 +21,7 @@ def test_interpreted(tmp_path, monkeypatch):
     folder, tokens = write_tiny_llama(tmp_path, **shape), TOKENS[:5]
     model, target, attend = load_model(folder, dtype="float16"), tiling.find_target("hopper", True), fused._attend
     monkeypatch.setattr(tiling, "find_target", lambda *_: target)
-    monkeypatch.setattr(fused, "_attend", lambda *args: attend(*args[:-1], "xla"))
+    monkeypatch.setattr(fused, "_attend", lambda *args: attend(*args[:5], "xla"))
     batch, cache = make_batch(tokens, [[1]], [5], [0, 5], page_size=16), make_cache(model, num_pages=2)
     hidden, taps, _ = model.tapped(batch, dataclasses.replace(cache, implementation="hopper"), (0, 1))
     plain, plain_taps, _ = model.tapped(batch, cache, (0, 1))

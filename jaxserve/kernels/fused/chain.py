@@ -7,6 +7,7 @@ Blocks wait for each other through counters in global memory, and meanwhile the 
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,14 +19,16 @@ from jaxtyping import Array, Int32
 
 from jaxserve.kernels.fused import stream
 from jaxserve.kernels.fused.rowwise import CUT, Input, Split, Sums
-from jaxserve.kernels.fused.stream import WORKERS, Product
+from jaxserve.kernels.fused.stream import WORKERS, Product, Rings
 from jaxserve.kernels.fused.work import Buffer, Work
 from jaxserve.kernels.layouts import LINE, PIECE, ROW_INDEX, Ref, arange, full
+from jaxserve.kernels.low_rank import LowRank
 from jaxserve.kernels.matrix import Matrix
 from jaxserve.kernels.tile import divide
 from jaxserve.kernels.tiling import Target
 
-COUNTERS = (PIECE, LINE // 4)  # one for each stage, at the start of a cache line of its own
+COUNTERS = (2 * PIECE, LINE // 4)  # one for each stage, at the start of a cache line of its own
+_MOST_NARROW_SHARES = 32
 
 type Stage = Product | Callable[..., Any]
 
@@ -50,16 +53,44 @@ class Chain(Work):
     def project(self, matrix: Matrix, x: Input, columns: int = CUT, *, gated: bool = False) -> Sums:
         shares, outputs = 1 if gated else stream.count_shares(matrix, self.target.sms), matrix.outputs // (1 + gated)
         out = self.buffer(shares * outputs, columns)
-        self._functions.append(functools.partial(Product, target=self.target, shares=shares, gated=gated))
-        self._operands.append({"matrix": matrix, "x": x.x, "x_scale": x.scale, "out": out})
+        operands = {"matrix": matrix._replace(low_rank=None), "x": x.x, "x_scale": x.scale, "out": out}
+        if low_rank := matrix.low_rank:
+            idle = self.target.sms - stream.count_blocks(matrix.outputs, shares, self.target.sms)
+            own = self.own_runs(low_rank, self._narrow(low_rank, x.for_adapters, idle))
+            operands["extra"] = low_rank._replace(a=None, slots=None), own
+
+        def make(rings: tuple[Rings, Rings], extra: Any = None, **refs: Any) -> Product:
+            product = Product(target=self.target, rings=rings[0], shares=shares, gated=gated, **refs)
+            if extra is None:
+                return product
+            its = {"matrix": Matrix(extra[0].b), "x": extra[1], "x_scale": None, "used_inputs": _used(extra[0])}
+            return replace(product, extra=replace(product, rings=rings[1], **its))
+
+        self._functions.append(make)
+        self._operands.append(operands)
         return Sums(out, Split(shares, outputs // columns))
+
+    def _narrow(self, low_rank: LowRank, x: Input, idle: int) -> Sums:
+        """The adapters' first product, in small shares. The blocks that the projection leaves `idle` come first."""
+        (width, inputs), sms = low_rank.a.shape, self.target.sms
+        tiles = -(-width // stream.TILE)
+        shares = max(min((idle if idle >= 8 * tiles else sms) // tiles, _MOST_NARROW_SHARES, inputs // 128), 1)
+
+        def make(rings: tuple[Rings, Rings], low_rank: LowRank, **refs: Any) -> Product:
+            sizes: dict[str, Any] = {"shares": shares, "gated": False, "used_outputs": _used(low_rank)}
+            return Product(target=self.target, rings=rings[1], matrix=Matrix(low_rank.a), x_scale=None, **sizes, **refs)
+
+        self._functions.append(make)
+        out = self.buffer(shares * width)
+        self._operands.append({"low_rank": low_rank._replace(b=None, slots=None), "x": x.x, "out": out})
+        return Sums(out, Split(shares, width // CUT))
 
     def gated(self, matrix: Matrix, x: Input, reader: Matrix) -> Input:
         return self.rounded_for(reader, self.project(matrix, x, gated=True).values)
 
     def finish(self, *results: Any) -> tuple[Any, ...]:
         target, zeros = self.target, Buffer(COUNTERS, jnp.int32)
-        matrix = next(its["matrix"] for its in self._operands if "matrix" in its)  # they all have one type
+        first = next(its for its in self._operands if "matrix" in its)  # the matrices all have one type
 
         def body(refs: tuple, *scratch: Ref) -> None:
             rings = stream.rings(*scratch)
@@ -67,24 +98,29 @@ class Chain(Work):
             if target.interpret:
                 _stand_in(target, stages, self.tokens)
             else:
-                _run(target, stages, self.tokens, rings, *refs[1:])
+                _run(target, stages, self.tokens, rings[0], *refs[1:])
 
         self.launch(
             body,
             "layer",
             1 if target.interpret else target.sms,
             (self._operands, jax.new_ref(self._counters), zeros),
-            scratch_types=stream.scratch(target, matrix, self.tokens, self.dtype),
+            scratch_types=stream.scratch(target, first["matrix"], self.tokens, self.dtype, adapted="extra" in first),
             num_threads=1 if target.interpret else WORKERS + 2,
             thread_name="warpgroup",
         )
         return super().finish(*results, zeros)[:-1]
 
 
-def _run(
-    target: Target, stages: Sequence[Stage], tokens: int, rings: Sequence[stream.Ring], counters: Ref, zeros: Ref
-) -> None:
-    """`counters` must hold zeros, and `zeros` will. No buffer is written twice, so only readers have to wait."""
+def _used(low_rank: LowRank) -> Callable[[], Array]:
+    return lambda: low_rank.used[0] * int(low_rank.run)
+
+
+def _run(target: Target, stages: Sequence[Stage], tokens: int, rings: Rings, counters: Ref, zeros: Ref) -> None:
+    """`counters` must hold zeros, and `zeros` will. No buffer is written twice, so only readers have to wait.
+
+    A product with adapters comes after their first product and `keep_own`, but only its extra steps wait for those.
+    """
     products = {number: stage for number, stage in enumerate(stages) if isinstance(stage, Product)}
     ops, block, role = target.stream_ops, lax.axis_index("block"), lax.axis_index("warpgroup")
     target.ops.init_barriers(*(pair for ring in rings for pair in ((ring.filled, 1), (ring.freed, WORKERS))))
@@ -92,6 +128,12 @@ def _run(
     def await_stage(number: int) -> None:
         if number >= 0:
             ops.await_count(counters, number, WORKERS * products[number].blocks if number in products else tokens)
+
+    def source(number: int) -> int:
+        return number - (3 if products[number].extra else 1)
+
+    def place(product: Product) -> Array:
+        return block if product.used_outputs is None else target.sms - 1 - block
 
     def one_token(number: int, stage: Callable[..., Any], turn: Array) -> None:
         stage(block + turn * target.sms, lambda: await_stage(number - 1))
@@ -102,13 +144,15 @@ def _run(
     def _() -> None:
         plgpu.set_max_registers(40, action="decrease")
         count = jnp.int32(0)
-        for before, (number, product) in zip([None, *products], products.items(), strict=False):
-            awaited = () if before is None else (before, number - 1)
-            count = product.load_weights(block, count, [functools.partial(await_stage, stage) for stage in awaited])
+        for number, product in products.items():
+            before = [earlier for earlier in products if earlier <= source(number)]
+            awaited = (before[-1], source(number)) if before and product.used_outputs is None else ()
+            waits = [functools.partial(await_stage, stage) for stage in awaited]
+            count = product.load_weights(place(product), count, waits)
 
         @pl.when(block == 0)
         def _() -> None:
-            index = arange(PIECE, ROW_INDEX) * COUNTERS[1]
+            index = arange(COUNTERS[0], ROW_INDEX) * COUNTERS[1]
             target.ops.store_entries(zeros, index, full(index.shape, 0, ROW_INDEX, jnp.int32), ROW_INDEX)
 
     @pl.when(role < WORKERS)
@@ -116,8 +160,8 @@ def _run(
         plgpu.set_max_registers(144, action="increase")
         count = jnp.int32(0)
         for number, product in products.items():
-            count = product.compute(block, count, role)
-            pl.when(block < product.blocks)(functools.partial(ops.count_up, counters, number))
+            count = product.compute(place(product), count, role)
+            pl.when(place(product) < product.blocks)(functools.partial(ops.count_up, counters, number))
 
     @pl.when(role > WORKERS)
     def _() -> None:
@@ -125,10 +169,14 @@ def _run(
         count, turns = jnp.int32(0), divide(tokens + (target.sms - 1) - block, target.sms)
         for number, stage in enumerate(stages):
             if isinstance(stage, Product):
-                pl.when(block < stage.blocks)(functools.partial(await_stage, number - 1))
-                count = stage.load_inputs(block, count)
-            else:
-                pl.loop(0, turns)(functools.partial(one_token, number, stage))
+                if stage.extra is None:
+                    pl.when(place(stage) < stage.blocks)(functools.partial(await_stage, number - 1))
+                count = stage.load_inputs(place(stage), count, functools.partial(await_stage, number - 1))
+                continue
+            if (following := products.get(number + 1)) and following.extra:
+                pl.when(block < following.blocks)(functools.partial(await_stage, source(number + 1)))
+                pl.when(block < following.blocks)(functools.partial(following.begin_inputs, block, count))
+            pl.loop(0, turns)(functools.partial(one_token, number, stage))
 
 
 def _stand_in(target: Target, stages: Sequence[Stage], tokens: int) -> None:

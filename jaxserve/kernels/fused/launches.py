@@ -30,7 +30,11 @@ class Launches(Work):
         last, batch = (left.ndim - 1,), (1,) if shares > 1 else ()
         values = lax.dot_general(left, right, ((last, last), (batch, batch)), preferred_element_type=dtype)
         scale, bias = (None if row is None else row.reshape(-1, columns) for row in (matrix.scale, matrix.bias))
-        return Sums(values.reshape(-1, columns), Split(shares, matrix.outputs // columns), x.scale, scale, bias)
+        sums = Sums(values.reshape(-1, columns), Split(shares, matrix.outputs // columns), x.scale, scale, bias)
+        if (low_rank := matrix.low_rank) is None:
+            return sums
+        own = self.own_runs(low_rank, self.project(Matrix(low_rank.a), x.for_adapters))
+        return sums._replace(adapted=(value_of(own).reshape(self.tokens, -1) @ low_rank.b.T).reshape(-1, columns))
 
     def gated(self, matrix: Matrix, x: Input, reader: Matrix) -> Input:
         at_once = not reader.fp8 or reader.input_scale is not None

@@ -37,6 +37,7 @@ class Opening(NamedTuple):
     slots: Int32[Array, " tokens"]
     scales: tuple[Any, Any]  # float32[1], of the keys and of the values; or None twice
     caches: tuple[Array, Array]
+    head_gains: tuple[Array, Array] | None = None  # [dim] each, if each head of the queries and of the keys is normed
 
 
 class Result(NamedTuple):
@@ -100,12 +101,13 @@ def _work(
     dtype = jnp.float16 if opening.qkv.fp8 and opening.caches[0].dtype.itemsize == 1 else None
     q = run.buffer(opening.qkv.outputs - 2 * kv_heads * dim, dim // 2, dtype)
     run.each_token(
-        rowwise.rotate_and_write,
+        functools.partial(rowwise.rotate_and_write, eps=eps),
         sums=run.project(opening.qkv, to, dim // 2),
         rotation=tuple(table.reshape(-1, dim // 2) for table in opening.rotation),
         slots=aligned(opening.slots),
         q=q,
         caches=caches,
         scales=opening.scales,
+        gains=opening.head_gains and tuple(gain.reshape(2, -1) for gain in opening.head_gains),
     )
     return x, q

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Float32, Int
@@ -31,6 +32,11 @@ class Input(NamedTuple):
     x: Ref
     scale: Ref = None  # [tokens], if x is FP8
     static_scale: Ref = None  # [1], or None for a scale from each token's largest value
+    unrounded: Ref = None  # the same in 16 bits, if x is FP8 and adapters read it
+
+    @property
+    def for_adapters(self) -> "Input":
+        return Input(self.x if self.unrounded is None else self.unrounded)
 
 
 @jax.tree_util.register_static
@@ -48,6 +54,7 @@ class Sums(NamedTuple):
     x_scale: Ref = None  # [tokens]
     scale: Ref = None  # [outputs], cut
     bias: Ref = None  # [outputs], cut
+    adapted: Ref = None  # [tokens, outputs], cut: what adapters add
 
     def load(self, ops: Any, token: Array, row: Int[Array, " n"]) -> Float32[Array, "n columns"]:
         (rows, columns), first = self.values.shape, row + token * self.split.rows
@@ -59,6 +66,8 @@ class Sums(NamedTuple):
         total = functools.reduce(operator.add, (share.astype(jnp.float32) for share in shares))
         if self.scale is not None:
             total *= load(self.scale, row) * self.x_scale[token]
+        if self.adapted is not None:
+            total += load(self.adapted, first).astype(jnp.float32)
         return total if self.bias is None else total + load(self.bias, row).astype(jnp.float32)
 
 
@@ -73,6 +82,8 @@ def _fold(op: Callable[[Array, Array], Array], x: Float32[Array, "n CUT"]) -> Fl
 
 
 def _give(ops: Any, token: Array, index: Int[Array, " n"], x: Float32[Array, "n CUT"], to: Input) -> None:
+    if to.unrounded is not None:
+        ops.store_rows(to.unrounded, index, 0, ops.narrow(x, to.unrounded.dtype))
     if to.scale is not None:
         if to.static_scale is None:
             largest = _fold(jnp.maximum, jnp.abs(x)).max(axis=1).max()
@@ -89,6 +100,16 @@ def quantize(ops: Any, token: Array, wait: Wait, *, x: Ref, to: Input) -> None:
     index = _rows(rows) + token * rows
     wait()
     _give(ops, token, index, ops.load_rows(x, index, 0, CUT).astype(jnp.float32), to)
+
+
+def keep_own(ops: Any, token: Array, wait: Wait, *, sums: Sums, slots: Ref, run: int, to: Ref) -> None:
+    """Keeps the run of the token's adapter, with zeros for the rest, which may never have been computed."""
+    row = _rows(sums.split.rows)
+    column = per_row(row * CUT, CUT, ROWS) + plgpu.broadcasted_iota(jnp.int32, (len(row), CUT), 1, layout=ROWS)
+    column -= slots[token] * int(run)
+    wait()
+    own = jnp.where((column >= 0) & (column < int(run)), sums.load(ops, token, row), 0.0)
+    ops.store_rows(to, row + token * sums.split.rows, 0, ops.narrow(own, to.dtype))
 
 
 def gate(ops: Any, task: Array, wait: Wait, *, sums: Sums, to: Input) -> None:
@@ -146,8 +167,10 @@ def rotate_and_write(
     q: Ref,
     caches: tuple[Ref, Ref],
     scales: tuple[Ref, Ref],
+    gains: tuple[Ref, Ref] | None,
+    eps: float,
 ) -> None:
-    """Splits the sums into heads, turns queries and keys, and stores them all. Here a row is half of a head."""
+    """Splits the sums into heads, norms and turns queries and keys, and stores them all. A row is half of a head."""
     heads, count, columns = q.shape[0] // (2 * slots.shape[0]), sums.split.rows // 2, padded(q.shape[1])
     head, kv_heads, slot = _rows(count), (count - heads) // 2, slots[token]
     # Values are not turned. The second half of the sines has no sign.
@@ -161,6 +184,17 @@ def rotate_and_write(
         factor = factor if scale is None else jnp.where(its, 1 / scale[0], factor)
     wait()
     low, high = (sums.load(ops, token, 2 * head + half) for half in (0, 1))
+    if gains is not None:
+        scale = lax.rsqrt((low * low + high * high).sum(axis=1) / (2 * q.shape[1]) + eps)
+        normed = head < heads, (head >= heads) & turned
+
+        def gained(x: Array, half: int) -> Array:
+            rows = (jnp.where(its, full(head.shape, half, ROW_INDEX, jnp.int32), -1) for its in normed)
+            q_gain, k_gain = (ops.load_rows(*at, 0, columns) for at in zip(gains, rows, strict=True))
+            gain = (q_gain + k_gain).astype(jnp.float32) * per_row(scale, columns, ROWS)
+            return x * (gain + per_row(jnp.where(turned, 0.0, 1.0), columns, ROWS))
+
+        low, high = gained(low, 0), gained(high, 1)
     cos += per_row(jnp.where(turned, 0.0, 1.0), columns, ROWS)
     for half, x in enumerate((low * cos - high * sin, high * cos + low * sin)):
         x = x if scales[0] is None else x * per_row(factor, columns, ROWS)

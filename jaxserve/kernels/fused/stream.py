@@ -15,7 +15,7 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float32
+from jaxtyping import Array, ArrayLike, Float32
 
 from jaxserve.kernels.layouts import (
     LINE,
@@ -53,7 +53,7 @@ class Ring(NamedTuple):
         return count - lap * self.tiles.shape[0], lap
 
 
-def scratch(target: Target, matrix: Matrix, tokens: int, dtype: Any) -> list[Any]:
+def scratch(target: Target, matrix: Matrix, tokens: int, dtype: Any, *, adapted: bool) -> list[Any]:
     """For `rings`. The weights get all the room that a few steps of inputs leave."""
     stored, x_type = matrix.values.dtype, matrix.input_type(dtype)
     x_lines = matrix.packing * x_type.itemsize // stored.itemsize  # for each line of weights
@@ -64,27 +64,44 @@ def scratch(target: Target, matrix: Matrix, tokens: int, dtype: Any) -> list[Any
     slots = (room - (2 if x_bytes > 16 * KIB else 3) * x_bytes) // slot_bytes
     x_slots = min((room - slots * slot_bytes) // x_bytes, 8)
 
-    def tiles(*shape: int, dtype: Any) -> Any:
-        return plgpu.SMEM((*shape, LINE // dtype.itemsize), dtype, transforms=swizzled(dtype))
+    def tiles(*shape: int, stored: Any) -> Any:
+        views = [
+            plgpu.SMEM((*shape, LINE // kind.itemsize), kind, transforms=swizzled(kind))
+            for kind in dict.fromkeys(map(jnp.dtype, (stored, dtype) if adapted else (stored,)))
+        ]
+        return views if len(views) == 1 or target.interpret else plgpu.RefUnion(*views)
 
     return [
-        tiles(slots, lines, WORKERS, 64, dtype=stored),
+        tiles(slots, lines, WORKERS, 64, stored=stored),
         plgpu.SMEM((slots, 1, groups, WORKERS, 64), jnp.uint32) if groups else None,
-        tiles(x_slots, lines * x_lines, tokens, dtype=x_type),
+        tiles(x_slots, lines * x_lines, tokens, stored=x_type),
         None if target.interpret else target.ops.barriers(2 * (slots + x_slots)),
     ]
 
 
-def rings(weights: Ref, groups: Ref, inputs: Ref, barriers: Ref) -> tuple[Ring, Ring]:
-    ends = itertools.accumulate([0, *[weights.shape[0]] * 2, *[inputs.shape[0]] * 2])
+class Rings(NamedTuple):
+    weights: Ring
+    inputs: Ring
+
+
+def rings(weights: Sequence[Ref], groups: Ref, inputs: Sequence[Ref], barriers: Ref) -> tuple[Rings, Rings]:
+    """For the model's matrices; and the same memory in 16 bits, for adapters'."""
+    ends = itertools.accumulate([0, *[weights[0].shape[0]] * 2, *[inputs[0].shape[0]] * 2])
     sets = [None if barriers is None else barriers.at[start:stop] for start, stop in itertools.pairwise(ends)]
-    return Ring(weights, groups, *sets[:2]), Ring(inputs, None, *sets[2:])
+    own = Rings(Ring(weights[0], groups, *sets[:2]), Ring(inputs[0], None, *sets[2:]))
+    return own, Rings(Ring(weights[-1], None, *sets[:2]), Ring(inputs[-1], None, *sets[2:]))
 
 
 def count_shares(matrix: Matrix, blocks: int) -> int:
     """How many ways to split the inputs, so that a narrow matrix too has a task for most blocks."""
     tiles = -(-matrix.outputs // TILE)
     return max(min(blocks // tiles, _MOST_SHARES, matrix.inputs // 256), 1)
+
+
+def count_blocks(outputs: int, shares: int, sms: int) -> int:
+    """Those that have tasks: as few as take no longer, so that they all end together."""
+    tasks = -(-outputs // TILE) * shares
+    return -(-tasks // -(-tasks // sms))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,65 +113,75 @@ class Product:
     x: Ref  # [tokens, inputs], in any shape
     x_scale: Ref  # [tokens] if x is FP8, else None
     out: Ref  # [shares, tokens, outputs], in any shape
-    rings: tuple[Ring, Ring]
+    rings: Rings
     shares: int
     gated: bool
+    # Adapters' matrices are read only as far as their slots are in use.
+    used_outputs: Callable[[], Array] | None = None
+    used_inputs: Callable[[], Array] | None = None
+    extra: "Product | None" = None  # one with the same outputs, whose steps end each task
 
     @property
     def weights(self) -> Ring:
-        return self.rings[0]
+        return self.rings.weights
 
     @property
     def inputs(self) -> Ring:
-        return self.rings[1]
-
-    @property
-    def tasks(self) -> int:
-        return -(-self.matrix.outputs // TILE) * self.shares
+        return self.rings.inputs
 
     @property
     def blocks(self) -> int:
-        """Those that have tasks: as few as take no longer, so that they all end together."""
-        return -(-self.tasks // -(-self.tasks // self.target.sms))
+        return count_blocks(self.matrix.outputs, self.shares, self.target.sms)
+
+    @property
+    def head_start(self) -> int:
+        """Steps that every first task has before its extra ones, and whose weights wait in the ring."""
+        return min(self.matrix.inputs // self._depth // self.shares, self.weights.tiles.shape[0])
 
     @property
     def _depth(self) -> int:
         """Inputs in a step."""
-        return self.inputs.tiles.shape[1] * self.inputs.tiles.shape[3]
+        return self.weights.tiles.shape[1] * self.weights.tiles.shape[-1] * self.matrix.packing
 
-    def _each_task(self, block: Array, count: Array, work: Callable[[Array, Array, Array, Array], None]) -> Array:
-        """Calls `work(tile, share, steps, count)` for this block's tasks, and counts on."""
+    @property
+    def _x_lines(self) -> int:
+        return self._depth // self.inputs.tiles.shape[-1]
+
+    def _steps(self, share: Array) -> Array:
+        if self.used_inputs is None:
+            return divide(-(-self.matrix.inputs // self._depth) + (self.shares - 1) - share, self.shares)
+        return divide(
+            divide(self.used_inputs() + (self._depth - 1), self._depth) + (self.shares - 1) - share, self.shares
+        )
+
+    def _each_task(self, block: Array, count: Array, work: Callable[[Array, Array, list["Stretch"]], None]) -> Array:
+        """Calls `work(tile, share, runs)` for this block's tasks, and counts on."""
 
         def turn(number: Array, count: Array) -> Array:
             task = number * self.blocks + block
             tile = divide(task, self.shares)
-            share = task - tile * self.shares
-            steps = divide(-(-self.matrix.inputs // self._depth) + (self.shares - 1) - share, self.shares)
-            work(tile, share, steps, count)
-            return count + steps
+            share, runs = task - tile * self.shares, []
+            for part in filter(None, (self, self.extra)):
+                runs.append(Stretch(part, count, part._steps(share)))
+                count += runs[-1].steps
+            work(tile, share, runs)
+            return count
 
-        tasks = jnp.where(block < self.blocks, divide(self.tasks + (self.blocks - 1) - block, self.blocks), 0)
-        return lax.fori_loop(0, tasks, turn, count)
+        tiles: Any = -(-self.matrix.outputs // TILE)
+        if self.used_outputs is not None:
+            tiles = divide(self.used_outputs() + (TILE - 1), TILE)
+        turns = divide(tiles * self.shares + (self.blocks - 1) - block, self.blocks)
+        return lax.fori_loop(0, jnp.where(block < self.blocks, turns, 0), turn, count)
 
     def _first_input(self, share: Array, step: Array) -> Array:
         """The shares take turns along a row, so blocks that run side by side read the same pages of DRAM."""
         return (step * self.shares + share) * self._depth
 
-    def _load(
-        self, ring: Ring, block: Array, count: Array, copy: Callable[..., None], pace: Callable[..., None]
-    ) -> Array:
-        ops = self.target.ops
-
-        def work(tile: Array, share: Array, steps: Array, first: Array) -> None:
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                slot, lap = ring.place(first + step)
-                pace(tile, share, step, steps, first + step)
-                pl.when(lap > 0)(lambda: ops.wait(ring.freed.at[slot], lap - 1))
-                copy(tile, self._first_input(share, step), slot)
-                ops.arrive(ring.filled.at[slot])
-
-        return self._each_task(block, count, work)
+    def _fill(self, ring: Ring, count: Array, copy: Callable[[Array], None]) -> None:
+        ops, (slot, lap) = self.target.ops, ring.place(count)
+        pl.when(lap > 0)(lambda: ops.wait(ring.freed.at[slot], lap - 1))
+        copy(slot)
+        ops.arrive(ring.filled.at[slot])
 
     def load_weights(self, block: Array, count: Array, waits: Sequence[Callable[[], None]]) -> Array:
         """`waits` are for what the inputs await.
@@ -166,25 +193,54 @@ class Product:
         slots, unit = ring.tiles.shape[0], 2 // ring.tiles.shape[1]  # the steps in 32 KiB
         in_flight = unit if self.matrix.groups is not None else 2 * unit  # more lengthens the queues, and gains nothing
 
-        def pace(tile: Array, share: Array, step: Array, steps: Array, now: Array) -> None:
+        def load(tile: Array, share: Array, run: Stretch, step: Array) -> None:
             def prefetch(later: Array) -> None:
                 self._copy_weights(tile, self._first_input(share, later), jnp.int32(0), prefetch=True)
 
-            @pl.when(now - count == slots)
-            def _() -> None:
+            def pause() -> None:
                 for i, wait in enumerate(waits):
                     wait()
-                    pl.loop(step + i * unit, jnp.minimum(steps, step + (i + 1) * unit))(prefetch)
+                    pl.loop(step + i * unit, jnp.minimum(run.steps, step + (i + 1) * unit))(prefetch)
+
+            part, now = run.part, run.first + step
+            if part is self:
+                pl.when(now - count == slots)(pause)
 
             @pl.when(now >= in_flight)
             def _() -> None:
                 slot, lap = ring.place(now - in_flight)
                 ops.wait(ring.filled.at[slot], lap)
 
-        return self._load(ring, block, count, self._copy_weights, pace)
+            part._fill(ring, now, functools.partial(part._copy_weights, tile, part._first_input(share, step)))
 
-    def load_inputs(self, block: Array, count: Array) -> Array:
-        return self._load(self.inputs, block, count, self._copy_inputs, lambda *_: None)
+        def work(tile: Array, share: Array, runs: list[Stretch]) -> None:
+            for run in runs:
+                pl.loop(0, run.steps)(functools.partial(load, tile, share, run))
+
+        return self._each_task(block, count, work)
+
+    def load_inputs(self, block: Array, count: Array, await_extra: Callable[[], None] | None = None) -> Array:
+        """With an extra product, `begin_inputs` must come first, and `await_extra` waits for that one's input."""
+
+        def work(tile: Array, share: Array, runs: list[Stretch]) -> None:
+            own, *extra = runs
+            self._load_inputs(
+                share, own.first, jnp.where(own.first == count, self.head_start, 0) if extra else 0, own.steps
+            )
+            for part, first, steps in extra:
+                pl.when(steps > 0)(await_extra)
+                part._load_inputs(share, first, 0, steps)
+
+        return self._each_task(block, count, work)
+
+    def begin_inputs(self, block: Array, count: Array) -> None:
+        """Gives the workers enough to do while this warpgroup helps to make the extra product's input."""
+        self._load_inputs(block - divide(block, self.shares) * self.shares, count, 0, self.head_start)
+
+    def _load_inputs(self, share: Array, first: Array, start: ArrayLike, stop: ArrayLike) -> None:
+        @pl.loop(start, stop)
+        def _(step: Array) -> None:
+            self._fill(self.inputs, first + step, functools.partial(self._copy_inputs, self._first_input(share, step)))
 
     def _copy_weights(self, tile: Array, first: Array, slot: Array, *, prefetch: bool = False) -> None:
         """A gated tile's rows are 8 of the gate and then the same 8 of the other half, over and over."""
@@ -198,42 +254,52 @@ class Product:
             boxes = Boxes((matrix.groups.shape[0], *rows), (outputs, *strides), (ring.groups.shape[2], *box))
             copy(matrix.groups, boxes, (divide(first, matrix.group_size), *at), ring.groups.at[slot])
 
-    def _copy_inputs(self, tile: Array, first: Array, slot: Array) -> None:
+    def _copy_inputs(self, first: Array, slot: Array) -> None:
         ring, inputs, box = self.inputs, self.matrix.inputs, self.inputs.tiles.shape[2:]
         boxes = Boxes((box[0], inputs), (inputs, 1), box)
-        self._copy(ring, slot, self.x, boxes, (0, first), ring.tiles.at[slot], mode="shared")
+        self._copy(ring, slot, self.x, boxes, (0, first), ring.tiles.at[slot, : self._x_lines], mode="shared")
 
     def _copy(self, ring: Ring, slot: Array, *what: Any, mode: str) -> None:
         barrier = None if self.target.interpret else ring.filled.at[slot]
         self.target.stream_ops.copy_boxes(*what, barrier, mode=mode)
 
     def compute(self, block: Array, count: Array, worker: Array) -> Array:
-        ops, tokens, interpret = self.target.ops, self.inputs.tiles.shape[2], self.target.interpret
+        empty = plgpu.ACC((64, self.inputs.tiles.shape[2]), jnp.float32)
 
-        def work(tile: Array, share: Array, steps: Array, first: Array) -> None:
-            def fold(acc: Ref, step: Array) -> None:
-                places = [(ring, *ring.place(first + step)) for ring in (self.weights, self.inputs)]
-                if interpret:  # it has one thread, which plays every part in turn
-                    self._copy_weights(tile, self._first_input(share, step), places[0][1])
-                    self._copy_inputs(tile, self._first_input(share, step), places[1][1])
-                for ring, slot, lap in [] if interpret else places:
-                    ops.wait(ring.filled.at[slot], lap)
-                self._multiply(acc, places[0][1], places[1][1], worker)
-                for ring, slot, _ in [] if interpret else places:
-                    ops.arrive(ring.freed.at[slot])
+        def work(tile: Array, share: Array, runs: list[Stretch]) -> None:
+            def add(run: Stretch, acc: Ref) -> None:
+                pl.loop(0, run.steps)(lambda step: run.part._fold(acc, tile, share, step, run.first + step, worker))
 
-            def total(acc: Ref) -> Array:
-                pl.loop(0, steps)(lambda step: fold(acc, step))
+            def total(run: Stretch, acc: Ref) -> Array:
+                add(run, acc)
                 return acc[...]
 
-            finish = self._prepare(tile, share, worker, first)
-            finish(pl.run_scoped(total, plgpu.ACC((64, tokens), jnp.float32)))
+            scaled, finish = self._prepare(tile, share, worker, runs[0].first)
+            sums = scaled(pl.run_scoped(functools.partial(total, runs[0]), empty))
+            for run in runs[1:]:
+                if self.target.interpret:  # it has no accumulator that starts from a value
+                    sums += pl.run_scoped(functools.partial(total, run), empty)
+                else:
+                    sums = pl.run_state(functools.partial(add, run))(plgpu.ACC.init(sums))
+            finish(sums)
 
         return self._each_task(block, count, work)
 
+    def _fold(self, acc: Ref, tile: Array, share: Array, step: Array, count: Array, worker: Array) -> None:
+        ops, interpret = self.target.ops, self.target.interpret
+        places = [(ring, *ring.place(count)) for ring in self.rings]
+        if interpret:  # it has one thread, which plays every part in turn
+            self._copy_weights(tile, self._first_input(share, step), places[0][1])
+            self._copy_inputs(self._first_input(share, step), places[1][1])
+        for ring, slot, lap in [] if interpret else places:
+            ops.wait(ring.filled.at[slot], lap)
+        self._multiply(acc, places[0][1], places[1][1], worker)
+        for ring, slot, _ in [] if interpret else places:
+            ops.arrive(ring.freed.at[slot])
+
     def _multiply(self, acc: Ref, slot: Array, x_slot: Array, worker: Array) -> None:
         (weights, groups, *_), x, matrix, ops = self.weights, self.inputs.tiles, self.matrix, self.target.stream_ops
-        for line in range(x.shape[1]):
+        for line in range(self._x_lines):
             right = x.at[x_slot, line].transpose((1, 0))
             if weights.dtype == x.dtype:
                 plgpu.wgmma(acc, weights.at[slot, line, worker], right)
@@ -241,12 +307,12 @@ class Product:
             tile, first = divmod(line * 64, weights.shape[-1] * matrix.packing)
             group = None if groups is None else groups.at[slot, 0, line * 64 // matrix.group_size, worker]
             ops.multiply(acc, ops.widen_levels(weights.at[slot, tile, worker], first, group, x.dtype), right)
-            if 0 < line < x.shape[1] - 1 and x.shape[2] > 32:
+            if 0 < line < self._x_lines - 1 and x.shape[2] > 32:
                 plgpu.wgmma_wait(1)  # frees the registers of the line before
         plgpu.wgmma_wait(0)
 
-    def _prepare(self, tile: Array, share: Array, worker: Array, count: Array) -> Callable[[Array], None]:
-        """Starts to read the scales, and gives the function that stores the sums."""
+    def _prepare(self, tile: Array, share: Array, worker: Array, count: Array) -> tuple[Callable, Callable]:
+        """Starts to read the scales. Gives the function that applies them, and the one that stores the sums."""
         ops, matrix, tokens = self.target.ops, self.matrix, self.inputs.tiles.shape[2]
         row, width = arange(64, MATRIX_ROW) + (tile * TILE + worker * 64), matrix.outputs // (1 + self.gated)
         column, source, kept = row, row, row < width
@@ -262,11 +328,12 @@ class Product:
                 ops.wait(self.inputs.filled.at[slot], lap)
             x_scale = ops.load_entries(self.x_scale, arange(tokens, MATRIX_COLUMN), MATRIX_COLUMN)
 
-        def finish(sums: Float32[Array, "64 tokens"]) -> None:
+        def scaled(sums: Float32[Array, "64 tokens"]) -> Float32[Array, "64 tokens"]:
             if scale is not None:
                 sums *= per_row(scale, tokens)
-            if self.x_scale is not None:
-                sums *= per_column(x_scale, 64)
+            return sums if self.x_scale is None else sums * per_column(x_scale, 64)
+
+        def finish(sums: Float32[Array, "64 tokens"]) -> None:
             if matrix.bias is not None:
                 sums += per_row(bias, tokens)
             if self.gated:
@@ -277,4 +344,12 @@ class Product:
             for i in range(0, tokens, 8):
                 ops.store_entries(self.out, first + i * width, sums[:, i : i + 8], MATRIX)
 
-        return finish
+        return scaled, finish
+
+
+class Stretch(NamedTuple):
+    """A task's steps in one product."""
+
+    part: Product
+    first: Array  # the block's count at its start
+    steps: Array

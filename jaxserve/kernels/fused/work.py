@@ -11,8 +11,9 @@ import jax.numpy as jnp
 
 from jaxserve.kernels.fused import rowwise
 from jaxserve.kernels.fused.rowwise import CUT, Input, Sums
+from jaxserve.kernels.low_rank import LowRank
 from jaxserve.kernels.matrix import Matrix
-from jaxserve.kernels.tiling import Target
+from jaxserve.kernels.tiling import Target, aligned
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,13 +58,22 @@ class Work(abc.ABC):
 
     def input_of(self, matrix: Matrix) -> Input:
         x = self.buffer(matrix.inputs, dtype=matrix.input_type(self.dtype))
-        return Input(x, Buffer((self.tokens,), jnp.float32) if matrix.fp8 else None, matrix.input_scale)
+        if not matrix.fp8:
+            return Input(x)
+        unrounded = matrix.low_rank and self.buffer(matrix.inputs)
+        return Input(x, Buffer((self.tokens,), jnp.float32), matrix.input_scale, unrounded)
 
     def rounded_for(self, matrix: Matrix, x: Any) -> Input:
         if not matrix.fp8:
             return Input(x)
         to = self.input_of(matrix)
-        self.each_token(rowwise.quantize, x=x, to=to)
+        self.each_token(rowwise.quantize, x=x, to=to._replace(unrounded=None))
+        return to._replace(unrounded=matrix.low_rank and x)
+
+    def own_runs(self, low_rank: LowRank, sums: Sums) -> Buffer:
+        """The input of the adapters' second matrix, from the product with their first."""
+        to = self.buffer(len(low_rank.a))
+        self.each_token(rowwise.keep_own, sums=sums, slots=aligned(low_rank.slots), run=low_rank.run, to=to)
         return to
 
     def launch(self, body: Callable[..., None], name: str, blocks: int, operands: Any, **options: Any) -> None:
