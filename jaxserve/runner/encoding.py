@@ -72,9 +72,8 @@ class Encoding:
         for variant, places in self._batches([each.medium for each in fresh]):
             outputs = self._run(variant, [fresh[place].medium for place in places])
             self._keep(outputs, [fresh[place].pages for place in places])
-        for each in plan.encodes:
-            if each.medium.encoded:
-                self._upload(each)
+        if ready := [each for each in plan.encodes if each.medium.encoded]:
+            self._upload(ready)
 
     def inputs(self, fields: Fields) -> dict[str, Any]:
         return self._reader.inputs(self.pool, fields)
@@ -132,12 +131,15 @@ class Encoding:
             data[index, : medium.shape[0]], lengths[index] = medium.array(), medium.length
         return data, lengths
 
-    def _upload(self, encode: Encode) -> None:
-        rows, size = encode.medium.array(), self._piece.shape[1]
-        for start in range(0, len(rows), size):
-            piece, part = np.zeros(self._piece.shape, np.float32), rows[start : start + size]
-            piece[0, : len(part)] = part
-            self._keep(piece, [encode.pages[self._pages(start) : self._pages(start + size)]])
+    def _upload(self, encodes: Sequence[Encode]) -> None:
+        """Lays them end to end in whole pages, so that many short ones take few pieces."""
+        pages, size = np.concatenate([each.pages for each in encodes]), self._pages(self._piece.shape[1])
+        pieces = np.zeros((-(-len(pages) // size), *self._piece.shape), np.float32)
+        rows = pieces.reshape(-1, pieces.shape[-1])
+        for medium, its in encodes:
+            rows[: medium.length], rows = medium.array(), rows[len(its) * self._page_size :]
+        for index, piece in enumerate(pieces):
+            self._keep(piece, [pages[index * size : (index + 1) * size]])
 
     def _keep(self, outputs: Any, pages: Sequence[np.ndarray]) -> None:
         variant, arguments = self._write_arguments(outputs, pages)
@@ -207,7 +209,7 @@ def _variants(encoder: EncoderInfo, max_tokens: int, implementation: str) -> lis
 
 
 def _encode(variant: Variant, arrays: list[Array], data: Array, lengths: Array, *, merge: Any) -> Any:
-    return merge(arrays).encode(data, lengths, *([variant.implementation] * (variant.implementation != "auto")))
+    return merge(arrays).encode(data, lengths, variant.implementation)
 
 
 def _write(variant: tuple[Any, ...], pool: Any, outputs: Any, table: Int32[Array, "items pages"]) -> Any:

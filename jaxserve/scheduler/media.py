@@ -87,15 +87,15 @@ def encode(
     The step's first encode always fits, and so does all that the next token of its request needs.
     """
     held, is_first = pool.held[request.request_id], not planned
-    count = held.encoded
+    count, left = held.encoded, _budget_left(planned, limits)
     for each in held.media[count:]:
         if (due := max(_due(each.medium, request), start)) >= stop:
             break
-        if planned and each.medium.length > _budget_left(planned, limits) and not (is_first and due == start):
+        if planned and each.medium.length > left and not (is_first and due == start):
             stop = due
             break
         planned.append(each)
-        count += 1
+        count, left = count + 1, left - each.medium.length
     return MediaPool(pool.free, {**pool.held, request.request_id: held._replace(encoded=count)}), stop
 
 

@@ -141,15 +141,19 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
             if draft.jobs[row] is not None or len(passed) == _MOST_PASSED:
                 admit = False
                 continue
+            request = job.request
+            if (request.adapter is not None or request.media) and (plain_only or _lacks_slot(draft, request.adapter)):
+                passed.append(job)
+                plain_only = True
+                continue
             hits = _lookup(draft, job)
             if _is_being_computed(draft, job, len(hits)):
                 passed.append(job._replace(guess=hits.tobytes()))
                 continue
-            if job.request.adapter is not None or job.request.media:
-                plain_only = plain_only or not _can_be_served(draft, job, len(hits), encodes)
-                if plain_only:
-                    passed.append(job._replace(guess=hits.tobytes()))
-                    continue
+            if request.media and not _has_media_room(draft, job, len(hits), encodes):
+                passed.append(job._replace(guess=hits.tobytes()))
+                plain_only = True
+                continue
             if (admission := _admit(draft, job, row, hits)) is None:
                 passed.append(job._replace(guess=hits.tobytes()))  # it will look again every step
                 admit = False  # nothing overtakes it, so a long prompt is not starved by short ones
@@ -174,12 +178,14 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
     return chunks, admitted, encodes
 
 
-def _can_be_served(draft: Draft, job: Job, hits: int, encodes: list[Encode]) -> bool:
-    """Whether there is a slot for its adapter, and room for its media."""
-    request, limits = job.request, draft.limits
-    if request.adapter is not None and slots.find(draft.slots, draft.columns.slot, request.adapter) is None:
-        return False
-    return media.has_room(draft.media, request, hits * limits.block_size, encodes, limits)
+def _lacks_slot(draft: Draft, adapter: str | None) -> bool:
+    return adapter is not None and slots.find(draft.slots, draft.columns.slot, adapter) is None
+
+
+def _has_media_room(draft: Draft, job: Job, hits: int, encodes: list[Encode]) -> bool:
+    return media.has_room(
+        draft.media, job.request, job.resumes_at(hits * draft.limits.block_size), encodes, draft.limits
+    )
 
 
 def _lookup(draft: Draft, job: Job) -> pages.Pages:
@@ -234,7 +240,7 @@ def _admit(draft: Draft, job: Job, row: int, hits: pages.Pages) -> Admission | N
         assert slot is not None
         draft.slots, draft.columns.slot[list(draft.group(row))] = slots.used(draft.slots, slot, adapter), slot + 1
     if job.request.media:
-        draft.media = media.hold(draft.media, job.request, row, cached, draft.limits)
+        draft.media = media.hold(draft.media, job.request, row, job.resumes_at(cached), draft.limits)
     return _admission(draft, row, job)
 
 

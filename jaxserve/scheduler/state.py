@@ -148,6 +148,10 @@ class Job(NamedTuple):
         """The first position that each choice of a group computes for itself."""
         return len(self.prompt) // TOKEN.itemsize - 1
 
+    def resumes_at(self, cached: int) -> int:
+        """The first position that any choice computes: a preempted leader's hit may reach into its output."""
+        return min(cached, self.fork_at) if self.followers else cached
+
 
 class Fork(NamedTuple):
     """A row has taken up another's pages, and no plan has said so yet."""

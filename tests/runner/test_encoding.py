@@ -57,13 +57,13 @@ def test_tiles_and_soft_prompts_reach_their_tokens():
     tiles, soft = rng.integers(1, 256, (8, 5, HIDDEN), np.uint8), rng.random((301, HIDDEN), np.float32)
     media = [Media.of(tile, length=5, start=1 + 6 * index) for index, tile in enumerate(tiles)]
     requests = [
-        request("text", [1] * 3),
+        request("soft", [1] * 4, media=(Media.of(soft[:2], length=2, start=1, encoded=True),)),
         request("both", [1] * 351, media=(*media, Media.of(soft, length=301, start=50, encoded=True))),
         request("tile", [1] * 6, media=(media[0],)),
     ]
     expected, found = np.zeros((3, 360, HIDDEN)), np.zeros((3, 360, HIDDEN))
     expected[1, :48].reshape(8, 6, HIDDEN)[:, 1:], expected[1, 50:351] = 2.0 * tiles, soft
-    expected[2, 1:6] = 2.0 * tiles[0]
+    expected[0, 1:3], expected[2, 1:6] = soft[:2], 2.0 * tiles[0]
     for rider, fields, inputs in steps(TILES, requests, table_size=400):
         pool, slots = map(np.asarray, inputs["embedded"])
         states = np.where(slots[:, None] < 0, 0, pool.reshape(-1, HIDDEN)[slots])

@@ -3,6 +3,7 @@
 import pytest
 
 from jaxserve import InvalidInputError, scheduler
+from jaxserve.scheduler.state import Draft
 from tests.scheduler.simulation import Simulation, expected_output, medium, request
 
 LIMITS = {"num_pages": 256, "max_model_len": 128, "block_size": 4, "num_encoder_pages": 12}
@@ -72,6 +73,17 @@ def test_a_group_shares_one_encode_and_frees_it_with_its_last_choice():
         encodes, ended = encodes + starts(plan), ended + sum(bool(event.finish_reason) for event in events)
         assert len(state.media.free) == (12 if ended == 3 else 9)
     assert encodes == [None]
+
+
+def test_a_preempted_group_encodes_the_end_of_its_prompt_again_whatever_its_leader_finds_cached():
+    simulation = Simulation(depth=0, **LIMITS)
+    simulation.submit(request("a", [0] * 3, 12, n=2, media=(medium(100, 2, 1),)))
+    for _ in range(8):
+        simulation.step()
+    draft = Draft(simulation.state)
+    draft.requeue(0, borrows=True)
+    _, plan = scheduler.schedule(draft.freeze())
+    assert (plan.starts.tolist(), starts(plan)) == ([8], [1])
 
 
 def test_a_failure_frees_the_pages():
