@@ -131,7 +131,7 @@ def test_tokenizers_and_chats_equal_transformers(tmp_path, kind, theirs):
         ("mistral", "fused layers"),
         ("qwen2", "fused layers"),
         ("phi3", "fused layers"),
-        ("qwen3", "layers in XLA, since the fused ones have no QK norm"),
+        ("qwen3", "fused layers"),
         ("longrope_short", "layers in XLA, since the fused ones have no partial rotation"),
     ],
 )
