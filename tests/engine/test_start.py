@@ -1,24 +1,32 @@
-"""The options of encoders: how they size the pages, and where they are refused. Nothing here compiles a step."""
+"""The options of encoders: how they size the pages, what they can go with, and where they are refused."""
 
+import logging
+
+import jax
 import pytest
 
-from jaxserve import InvalidInputError
+from jaxserve import LLM, InvalidInputError, SamplingParams
 from jaxserve.config import EngineOptions
 from jaxserve.engine.start import _Outline
 from jaxserve.runner import memory
 from tests.checkpoints import of_family, write_tiny_llama
 from tests.runner.test_memory import MIB, SMALL, Card
 from tests.seq2seq.checkpoints import write_t5, write_whisper
-from tests.vision_checkpoints import write_tiny_vision
+from tests.vision_checkpoints import picture, write_tiny_vision
 
 
 @pytest.fixture(scope="module")
-def outline(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kinds")
     write_tiny_llama(folder / "llama", **of_family("llama"))
     write_tiny_vision(folder / "smolvlm")
     write_whisper(folder / "whisper")
     write_t5(folder / "t5")
+    return folder
+
+
+@pytest.fixture
+def outline(folder):
     return lambda name, **options: _Outline(EngineOptions(model=folder / name, **options), None)
 
 
@@ -70,3 +78,26 @@ def test_the_largest_prompt_of_images_has_pages(outline):
     assert 3 * 5 * 3 <= outline("smolvlm", max_num_images=3, block_size=4).info().encoder_pages < 200
     without = outline("smolvlm", max_num_images=0)
     assert (without.runner.encoding, without.info().max_num_images, without.info().encoder_pages) == (None, 0, 0)
+
+
+@pytest.mark.slow
+def test_drafts_and_streamed_layers_change_no_token_about_an_image(folder):
+    def tokens(**options):
+        with LLM(folder / "smolvlm", dtype="float32", max_num_seqs=2, max_num_batched_tokens=8, **options) as llm:
+            prompt = {"prompt": "what is <image> about", "multi_modal_data": {"image": picture(0)}}
+            (result,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
+        assert result.outputs[0].num_draft_tokens or "speculative_config" not in options
+        return result.outputs[0].token_ids
+
+    drafts = {"model": folder / "llama", "num_speculative_tokens": 2}
+    assert tokens() == tokens(speculative_config=drafts) == tokens(gpu_weights_percent=0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["smolvlm", "whisper", "t5"])
+def test_an_encoder_and_its_pages_are_foreseen_in_the_share_of_the_card(folder, name, caplog):
+    device = jax.devices()[0]
+    before, share = device.memory_stats()["bytes_in_use"], 0.02 * device.memory_stats()["bytes_limit"] / 0.75
+    with caplog.at_level(logging.INFO, "jaxserve"), LLM(folder / name, gpu_memory_utilization=0.02, max_num_seqs=8):
+        assert device.memory_stats()["bytes_in_use"] - before < share
+    assert "The largest step needs" in caplog.text and "compiled again" not in caplog.text
