@@ -31,7 +31,7 @@ class Generation:
         )
         self.output = Output(
             tokenizer,
-            job.prompt,
+            job.prompt.lead,
             max_new_tokens=job.max_new_tokens,
             end_ids=serving.client.info.eos_token_ids,
             stops=parameters.stop or (),
@@ -41,7 +41,9 @@ class Generation:
 
     async def events(self, prefix: str = "") -> AsyncGenerator[list[StreamEvent]]:
         """Those that are ready, each time. Closing it cancels the request. `prefix` goes before the whole text."""
-        with await self._serving.client.open(self._job.prompt, self._params, arrived=self._job.arrived) as stream:
+        job, adapter = self._job, self._job.parameters.adapter_id or None
+        opened = self._serving.client.open(job.prompt.given, self._params, arrived=job.arrived, adapter=adapter)
+        with await opened as stream:
             self.progress = stream.progress
             async for result in stream:
                 events = self._read(result)
@@ -100,5 +102,5 @@ class Generation:
         stream.close("stop")
         last.generated_text = prefix + output.text()
         if self._job.parameters.details:
-            length = len(self._job.prompt)
+            length = self._job.prompt.length
             last.details = StreamDetails(output.finish_reason, output.generated_tokens, self._seed, length)

@@ -39,9 +39,8 @@ class TgiOptions:
 
     def check_request(self, request: Request) -> None:
         """The limits that hold whatever the protocol: in TGI they hold on the `/v1` routes too."""
-        if self.max_input_tokens is not None and (length := len(request.prompt_token_ids)) > self.max_input_tokens:
-            raise InvalidInputError(
-                f"prompt has {length} tokens, but the server's --max-input-tokens is {self.max_input_tokens}"
-            )
+        encoded = [one.length for one in request.media if len(one.shape) == 1]  # an encoder's prompt
+        if (most := self.max_input_tokens) and (length := max([len(request.prompt_token_ids), *encoded])) > most:
+            raise InvalidInputError(f"prompt has {length} tokens, but the server's --max-input-tokens is {most}")
         if self.disable_grammar_support and (field := guide_field(request.params)):
             raise InvalidInputError(f"{field} is refused: the server has --disable-grammar-support")

@@ -1,16 +1,18 @@
 """TGI's rules for a request. Clients match on parts of its messages, so each names its field as TGI does."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxserve import checks
+from jaxserve.config import EngineInfo
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.bodies import decode
 from jaxserve.frontends.errors import MalformedError
 from jaxserve.frontends.tgi.bodies import Grammar, Parameters
 from jaxserve.frontends.tgi.options import TgiOptions
+from jaxserve.frontends.tgi.prompts import Prompt, make_prompt
 from jaxserve.frontends.tgi.sampling import Chooser
 from jaxserve.frontends.tgi.schemas import closed
 from jaxserve.params import MAX_STOP_LENGTH
@@ -36,8 +38,12 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     options: TgiOptions
-    max_total_tokens: int
+    info: EngineInfo
     max_logprobs: int
+
+    @property
+    def max_total_tokens(self) -> int:
+        return self.info.max_model_len
 
     @property
     def max_input_tokens(self) -> int:
@@ -53,7 +59,7 @@ class Job:
     """A request that has passed."""
 
     parameters: Parameters
-    prompt: list[int]
+    prompt: Prompt
     max_new_tokens: int
     guide: dict[str, Any]
     arrived: float  # by `time.monotonic`
@@ -85,8 +91,6 @@ def check_parameters(parameters: Parameters, limits: Limits, *, stream: bool) ->
             raise InvalidInputError("`seed` must not be set when `best_of` > 1")
     if stream and parameters.decoder_input_details:
         raise InvalidInputError("`decoder_input_details` == true is not supported when streaming tokens")
-    if parameters.adapter_id:
-        raise InvalidInputError("`adapter_id` is not supported: this server has no adapters")
     if parameters.grammar and limits.options.disable_grammar_support:
         raise InvalidInputError("`grammar` is not supported: the server has --disable-grammar-support")
 
@@ -109,32 +113,37 @@ def chooser(parameters: Parameters) -> Chooser:
 def make_job(
     tokenizer: Tokenizer,
     inputs: str,
+    files: Sequence[bytes],
     parameters: Parameters,
     limits: Limits,
     *,
-    add_special_tokens: bool,
+    rendered: bool,
     arrived: float,
 ) -> Job:
-    """Tokenises and compiles, so it may take long."""
+    """Tokenises, decodes images and compiles, so it may take long. `inputs` has a placeholder for each file."""
     if not inputs:
         raise InvalidInputError("`inputs` cannot be empty")
     most, total, kept = limits.max_input_tokens, limits.max_total_tokens, parameters.truncate
     try:
-        prompt = tokenizer.encode(inputs, add_special_tokens=add_special_tokens, max_model_len=None if kept else total)
+        if rendered and limits.info.encoder:  # LLaVA's template leaves the BOS to its tokenizer
+            ids = tokenizer.encode_rendered(inputs, max_model_len=total)
+        else:
+            ids = tokenizer.encode(inputs, add_special_tokens=not rendered, max_model_len=None if kept else total)
     except InvalidInputError:  # it has read enough to know
         raise InvalidInputError(f"`inputs` must have less than {most} tokens. Given: more than {total}") from None
-    prompt, asked = prompt[-kept:] if kept else prompt, parameters.max_new_tokens
-    if not prompt:
+    if not ids:
         raise InvalidInputError("`inputs` cannot be empty: its text has no tokens")
-    if asked and len(prompt) + min(asked, _ASSURED_TOKENS) > total:
+    prompt, asked = make_prompt(limits.info, tokenizer, ids, files, kept), parameters.max_new_tokens
+    taken = len(prompt.lead) or 1  # a decoder starts from one token, however long its encoder's prompt is
+    if asked and taken + min(asked, _ASSURED_TOKENS) > total:
         raise InvalidInputError(
             f"`inputs` tokens + `max_new_tokens` must be <= {total}. "
-            f"Given: {len(prompt)} `inputs` tokens and {asked} `max_new_tokens`"
+            f"Given: {taken} `inputs` tokens and {asked} `max_new_tokens`"
         )
-    if len(prompt) > most:  # TGI says "less than" and allows as many; clients truncate to the number
-        raise InvalidInputError(f"`inputs` must have less than {most} tokens. Given: {len(prompt)}")
+    if prompt.length > most:  # TGI says "less than" and allows as many; clients truncate to the number
+        raise InvalidInputError(f"`inputs` must have less than {most} tokens. Given: {prompt.length}")
     guide = _guide(parameters.grammar) if parameters.grammar else {}
-    new = min(asked or total, total - len(prompt))
+    new = min(asked or total, total - taken)
     return Job(parameters=parameters, prompt=prompt, max_new_tokens=new, guide=guide, arrived=arrived)
 
 
