@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from jaxserve.frontends import bodies
 from jaxserve.frontends.triton import tensors
 from jaxserve.frontends.triton.calls import Call, Outputs, read_call, refuse_extensions, refuse_input
 from jaxserve.frontends.triton.models import Model, Port
-from jaxserve.frontends.triton.schema import meaning_of, missing_feature
+from jaxserve.frontends.triton.schema import is_feature, meaning_of
 from jaxserve.frontends.triton.tensors import DATATYPES, Tensor
 
 JSON_LENGTH = "Inference-Header-Content-Length"  # of a body in which raw tensors follow the JSON
@@ -43,11 +43,11 @@ class _Infer(msgspec.Struct):
 
 
 class InferBody:
-    def __init__(self, model: Model, raw: bytes, json_length: str | None) -> None:
+    def __init__(self, model: Model, raw: bytes, json_length: str | None, check_size: Callable[[int], None]) -> None:
         end = len(raw)
         if json_length is not None:
             number = int(json_length) if json_length.isdecimal() and len(json_length) < 20 else json_length
-            end = checks.integer(JSON_LENGTH, number, 1, len(raw))
+            check_size(end := checks.integer(JSON_LENGTH, number, 1, len(raw)))
         self._model, self._asked, self._binary = model, bodies.decode(raw[:end], _Infer), raw[end:]
         self.id: str = self._asked.id
 
@@ -108,7 +108,7 @@ class GenerateBody:
                 continue
             if key in model.inputs:
                 inputs.append(_tensor(model.inputs[key], value))
-            elif missing_feature(meaning := meaning_of(key)) or isinstance(value, list | dict):
+            elif is_feature(meaning := meaning_of(key)) or isinstance(value, list | dict):
                 refuse_input(model, key, meaning)
             else:
                 parameters[key] = value

@@ -12,7 +12,7 @@ from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.errors import UnsupportedError
 from jaxserve.frontends.triton import tensors
 from jaxserve.frontends.triton.models import Model, Port
-from jaxserve.frontends.triton.schema import FORMS, REQUIRED, SOURCES, meaning_of, missing_feature
+from jaxserve.frontends.triton.schema import FORMS, MEDIA, REQUIRED, SOURCES, is_feature, meaning_of, missing_feature
 from jaxserve.frontends.triton.tensors import DTYPES, Tensor
 
 type Row = dict[str, Any]  # a batch row's inputs by meaning: a plain value, a list of strings or an array
@@ -20,6 +20,7 @@ type Outputs = dict[str, np.ndarray]
 
 # Releases of the back end differ in their integers' widths, so any type that holds the same kind of value is taken.
 _KINDS = {"b": "b", "O": "O", "i": "iu", "u": "iu", "f": "fiu"}
+_OTHER_KINDS = {"early_stopping": "iu", "wav": "O"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,8 @@ class Call:
     wanted: list[Port]  # the outputs to send
     named: frozenset[str]  # the meanings of those that were asked for by name
     priority: int
+    media_bytes: int
+    other_bytes: int
 
     def spelt(self, field: str) -> str:
         """The caller's name for a meaning, or for a field of the library's."""
@@ -49,6 +52,8 @@ def read_call(model: Model, inputs: Iterable[Tensor], outputs: Sequence[str], pa
             raise InvalidInputError(f"unexpected inference output {reprlib.repr(name)} for model '{model.name}'")
     wanted = [model.outputs[name] for name in dict.fromkeys(outputs)]
     given = _arrays(model, inputs)
+    sizes = {meaning: tensors.size_of(array) for meaning, (_, array) in given.items()}
+    media_bytes = sum(sizes.pop(meaning, 0) for meaning in MEDIA)
     return Call(
         model=model,
         rows=_rows(model, given),
@@ -56,6 +61,8 @@ def read_call(model: Model, inputs: Iterable[Tensor], outputs: Sequence[str], pa
         wanted=wanted or list(model.outputs.values()),
         named=frozenset(port.meaning for port in wanted),
         priority=_priority(model, parameters),
+        media_bytes=media_bytes,
+        other_bytes=sum(sizes.values()),
     )
 
 
@@ -80,9 +87,9 @@ def _arrays(model: Model, inputs: Iterable[Tensor]) -> dict[str, tuple[Port, np.
     for tensor in inputs:
         port = model.inputs.get(tensor.name)
         meaning = port.meaning if port else meaning_of(tensor.name)
+        if 0 in tensor.shape and is_feature(meaning):  # as preprocessing gives for a feature that is off
+            continue
         if port is None or meaning not in FORMS:
-            if 0 in tensor.shape and missing_feature(meaning):  # as preprocessing gives for a feature that is off
-                continue
             refuse_input(model, tensor.name, meaning)
         if meaning in given:
             raise InvalidInputError(f"inputs '{given[meaning][0].name}' and '{port.name}' give the same thing twice")
@@ -109,19 +116,24 @@ def _rows(model: Model, given: dict[str, tuple[Port, np.ndarray]]) -> list[Row]:
 def _array(model: Model, port: Port, tensor: Tensor) -> np.ndarray:
     """With a batch axis, whether the model has one or not."""
     array, usual = tensors.to_array(tensor), FORMS[port.meaning].datatype
-    if array.dtype.kind not in _KINDS[DTYPES[usual].kind] + "iu" * (port.meaning == "early_stopping"):
+    if array.dtype.kind not in _KINDS[DTYPES[usual].kind] + _OTHER_KINDS.get(port.meaning, ""):
         checks.refuse(f"the datatype of input '{port.name}'", usual, tensor.datatype)
-    if array.ndim != len(port.shape) or any(
-        size not in (-1, got) for size, got in zip(port.shape, array.shape, strict=True)
-    ):
+    shape = port.shape
+    if port.meaning == "lora_config":  # TensorRT-LLM's converter writes a column more than its configurations declare
+        shape = (*shape[:-1], -1)
+    if array.ndim != len(shape) or any(size not in (-1, got) for size, got in zip(shape, array.shape, strict=True)):
         checks.refuse(f"the shape of input '{port.name}'", str(list(port.shape)), list(array.shape))
     return array if model.max_batch_size else array[None]
 
 
 def _value(port: Port, array: np.ndarray) -> Any:
     datatype, dims = FORMS[port.meaning]
+    if is_file := port.meaning == "wav" and np.asarray(array).dtype.kind == "O":
+        dims = (1,)
     if dims == (1,) and np.size(array) != 1:
         raise InvalidInputError(f"input '{port.name}' must have one element for each batch row, got {np.size(array)}")
+    if is_file:
+        return array.item()
     if datatype == "BYTES":
         try:
             texts = [element.decode() for element in np.asarray(array, object).flat]
@@ -130,6 +142,8 @@ def _value(port: Port, array: np.ndarray) -> Any:
         return texts[0] if dims == (1,) else texts
     if dims == (1,):
         return array.item()
+    if port.meaning == "image_input" and array.ndim == 3:  # older configurations take one image
+        array = array[None]
     if array.ndim != len(dims):
         checks.refuse(f"each batch row of input '{port.name}'", f"of shape {list(dims)}", list(array.shape))
     return array

@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxserve import checks
 from jaxserve.config import EngineInfo
-from jaxserve.engine import intake
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.limits import MAX_REPEATED
 from jaxserve.frontends.triton import words
+from jaxserve.frontends.triton.adapters import adapter_name
 from jaxserve.frontends.triton.calls import Call, Row
 from jaxserve.frontends.triton.models import Model
+from jaxserve.frontends.triton.prompts import Prompt, read_prompt
 from jaxserve.frontends.triton.schema import LOOKAHEAD_SIZES
 from jaxserve.frontends.triton.tensors import MAX_ELEMENTS
 from jaxserve.params import MAX_CHOICES, SamplingParams, group_size
@@ -26,7 +27,8 @@ _GUIDES = {"json": "json_object", "json_schema": "json_schema", "regex": "regex"
 @dataclass(frozen=True, kw_only=True)
 class Job:
     row: Row
-    prompt: list[int]
+    prompt: Prompt
+    adapter: str | None
     params: SamplingParams
     stop_words: words.Words  # each ends the output, and stays in it
     streams: bool
@@ -38,7 +40,7 @@ def make_jobs(call: Call, info: EngineInfo, tokenizer: Tokenizer | None) -> list
     jobs = [_job(call.model, row, info, tokenizer) for row in call.rows]
     if (sequences := sum(group_size(job.params) for job in jobs)) > MAX_CHOICES:
         raise InvalidInputError(f"a call may run at most {MAX_CHOICES} sequences and beams, got {sequences}")
-    if (repeated := sum(job.echo * len(job.prompt) * (job.params.n - 1) for job in jobs)) > MAX_REPEATED:
+    if (repeated := sum(job.echo * len(job.prompt.ids) * (job.params.n - 1) for job in jobs)) > MAX_REPEATED:
         raise InvalidInputError(
             f"the sequences and beams would repeat {repeated} tokens of the prompts, and the limit is {MAX_REPEATED}: "
             "set exclude_input_in_output"
@@ -51,12 +53,12 @@ def make_jobs(call: Call, info: EngineInfo, tokenizer: Tokenizer | None) -> list
 def _logit_rows(job: Job, info: EngineInfo) -> int:
     params = job.params
     outputs = min(params.max_tokens or 0, info.max_model_len) * group_size(params)
-    return params.prompt_logits * len(job.prompt) + params.output_logits * outputs
+    return params.prompt_logits * len(job.prompt.ids) + params.output_logits * outputs
 
 
 def _job(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) -> Job:
     habits, vocab_size = model.habits, info.vocab_size
-    prompt = _prompt(model, row, info, tokenizer)
+    prompt = read_prompt(model, row, info, tokenizer)
     max_tokens = checks.integer("max_tokens", row.get("max_tokens", _LLMAPI_MAX_TOKENS), 1)
     beams = checks.integer("beam_width", row.get("beam_width", 1), 1, habits.max_beam_width)
     settings: dict[str, Any] = {
@@ -84,10 +86,11 @@ def _job(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) 
         settings |= _ends(model, row, info, tokenizer, stop_words if beams > 1 else [])
     streams = row.get("stream", False)
     echo = not (streams or row.get("exclude_input_in_output", habits.exclude_input_in_output))
-    shown = prompt if echo and "text_input" in row else None
+    shown = prompt.shown if echo and "text_input" in row else None
     return Job(
         row=row,
         prompt=prompt,
+        adapter=adapter_name(row),
         params=SamplingParams(**settings),
         stop_words=stop_words,
         streams=streams,
@@ -96,19 +99,6 @@ def _job(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) 
         if shown and tokenizer
         else "",
     )
-
-
-def _prompt(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) -> list[int]:
-    if "text_input" in row:
-        text = checks.text("text_input", row["text_input"], checks.INT32_MAX)
-        return intake.require(tokenizer, "text_input").encode(
-            text, add_special_tokens=model.habits.add_special_tokens, max_model_len=info.max_model_len
-        )
-    ids = row["input_ids"]
-    ids = ids[: checks.integer("input_lengths", row.get("input_lengths", len(ids)), 1, len(ids))]
-    checks.integer("the length of input_ids", len(ids), 1, info.max_model_len - 1)
-    checks.token_ids("each of input_ids", prompt := ids.tolist(), info.vocab_size)
-    return prompt
 
 
 def _penalties(row: Row) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from jaxserve.config import EngineInfo
 from jaxserve.frontends.triton import messages
 from jaxserve.frontends.triton.schema import FORMS, REQUIRED, STANDARD_MODELS, Role, meaning_of
 from jaxserve.params import MAX_BEAMS
@@ -40,6 +41,7 @@ class Habits:
     decoding_mode: str = "auto"
     priority_levels: int = 0
     default_priority_level: int = 0
+    n_mels: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +72,18 @@ class Model:
     def input_name(self, meaning: str) -> str:
         return next((port.name for port in self.inputs.values() if port.meaning == meaning), meaning)
 
+    def misfit(self, info: EngineInfo) -> str | None:
+        """Why it cannot be served with this checkpoint, if it cannot."""
+        encoder, bins = info.encoder, self.habits.n_mels
+        if self.role == "encoders" and (encoder is None or encoder.cross):
+            return f"{info.model} takes no images"
+        if self.role == "whisper":
+            if encoder is None or encoder.kind != "whisper":
+                return f"{info.model} is not a Whisper"
+            if bins not in (None, encoder.shape[0]):
+                return f"its n_mels is {bins}, but {info.model} has {encoder.shape[0]} mel bins"
+        return None
+
     def _ports(self, declared: Any) -> dict[str, Port]:
         batch = (-1,) if self.max_batch_size else ()
         return {
@@ -90,22 +104,28 @@ class Catalogue:
     unavailable: dict[str, str] = field(default_factory=dict)  # the reason, by name
 
 
-def standard_catalogue() -> Catalogue:
+def standard_catalogue(info: EngineInfo | None = None) -> Catalogue:
+    """Without `info`, the models that every checkpoint has."""
+
     def declared(name: str) -> dict[str, Any]:
         datatype, dims = FORMS[meaning_of(name)]
         return {"name": name, "data_type": messages.config_type(datatype), "dims": dims}
 
     models = {}
     for name, role, inputs, outputs in STANDARD_MODELS:
+        required = [one for one in inputs.split() if meaning_of(one) in REQUIRED[role] and role != "encoders"]
         config = messages.message("ModelConfig")(
             name=name,
             platform="ensemble" if role == "ensemble" else "",
             backend={"ensemble": "", "engine": "tensorrtllm"}.get(role, "python"),
             max_batch_size=_STANDARD_BATCH_SIZE,
-            input=[declared(one) | {"optional": meaning_of(one) not in REQUIRED[role]} for one in inputs.split()],
+            input=[declared(one) | {"optional": one not in required} for one in inputs.split()],
             output=[declared(one) for one in outputs.split()],
-            model_transaction_policy={"decoupled": not role.endswith("processing")},
+            model_transaction_policy={"decoupled": role in ("ensemble", "bls", "engine")},
             ensemble_scheduling={"step": _STANDARD_STEPS} if role == "ensemble" else None,
         )
-        models[name] = Model(config=config, role=role, engine="tensorrt_llm" if role in ("ensemble", "bls") else None)
+        engine = "tensorrt_llm" if role in ("ensemble", "bls", "whisper") else None
+        model = Model(config=config, role=role, engine=engine)
+        if role not in ("encoders", "whisper") or (info and not model.misfit(info)):
+            models[name] = model
     return Catalogue(models, "tensorrt_llm")

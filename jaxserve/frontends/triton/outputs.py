@@ -17,7 +17,7 @@ from jaxserve.frontends.triton.tensors import DTYPES, stacked, strings
 def piece_outputs(call: Call, job: Job, index: int, piece: Piece, progress: Progress, info: EngineInfo) -> Outputs:
     """By meaning, with no batch axis. `index` is the job's batch row."""
     row, beams, outputs = job.row, piece.beams, {}
-    start = job.prompt if job.echo else []
+    start = job.prompt.ids if job.echo else []
     if call.model.role == "engine":
         outputs["output_ids"] = stacked("output_ids", [start + beam.ids for beam in beams], -1, np.int32)
         outputs["sequence_length"] = np.array([len(start) + len(beam.ids) for beam in beams], np.int32)
@@ -41,19 +41,19 @@ def piece_outputs(call: Call, job: Job, index: int, piece: Piece, progress: Prog
     if (job.params.n > 1 and not job.params.use_beam_search) or "sequence_index" in call.named:
         figures["sequence_index"] = piece.sequence_index
     if row.get("return_num_input_tokens"):
-        figures["num_input_tokens"] = len(job.prompt)
+        figures["num_input_tokens"] = job.prompt.length
     if row.get("return_num_output_tokens"):
         figures["num_output_tokens"] = sum(len(start) + len(beam.ids) for beam in beams)
     if row.get("return_perf_metrics"):
-        figures |= _performance(piece, progress, info.block_size)
+        figures |= _performance(piece, progress, len(job.prompt.ids), info.block_size)
     return outputs | {name: np.array([value], DTYPES[FORMS[name].datatype]) for name, value in figures.items()}
 
 
-def _performance(piece: Piece, progress: Progress, block_size: int) -> dict[str, float]:
+def _performance(piece: Piece, progress: Progress, prompt_tokens: int, block_size: int) -> dict[str, float]:
     """The pages are those that the first beam's text fills. Its last token is never in the cache."""
     beam, reused = piece.beams[0], piece.cached_tokens // block_size
-    prompt_pages = -(-progress.prompt_tokens // block_size)
-    allocated = -(-(progress.prompt_tokens + max(beam.generated - 1, 0)) // block_size) - reused
+    prompt_pages = -(-prompt_tokens // block_size)
+    allocated = -(-(prompt_tokens + max(beam.generated - 1, 0)) // block_size) - reused
     return {
         "kv_cache_reused_blocks": reused,
         "kv_cache_missed_block": prompt_pages - reused,

@@ -1,29 +1,44 @@
 """The preprocessing and postprocessing models, for clients that call `tensorrt_llm` between the two."""
 
+import itertools
+
 import numpy as np
 
 from jaxserve import checks
+from jaxserve.config import EngineInfo
+from jaxserve.engine import intake
 from jaxserve.frontends.limits import MAX_DETOKENIZE_IDS
-from jaxserve.frontends.triton import tensors, words
-from jaxserve.frontends.triton.calls import Call, Outputs
+from jaxserve.frontends.triton import pixels, prompts, tensors, words
+from jaxserve.frontends.triton.calls import Call, Outputs, Row
+from jaxserve.media.tiles import Tiled
 from jaxserve.text.tokenizer import Tokenizer
 
 
-def preprocess(call: Call, tokenizer: Tokenizer, vocab_size: int) -> Outputs:
-    rows, special = call.rows, call.model.habits.add_special_tokens
+def preprocess(call: Call, tokenizer: Tokenizer, info: EngineInfo) -> Outputs:
+    rows, vocab_size = call.rows, info.vocab_size
     end = -1 if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-    prompts = [tokenizer.encode(row["text_input"], add_special_tokens=special) for row in rows]
+    texts, tiles = zip(*(_tokens_and_tiles(call, row, tokenizer, info) for row in rows), strict=True)
 
     def column(name: str, default: int = 0) -> np.ndarray:
         return np.array([[checks.integer(name, row.get(name, default), -1)] for row in rows], np.int32)
 
     outputs = {
-        "input_ids": tensors.stacked("INPUT_ID", prompts, end, np.int32),
-        "input_lengths": np.array([[len(prompt)] for prompt in prompts], np.int32),
+        "input_ids": tensors.stacked("INPUT_ID", texts, end, np.int32),
+        "input_lengths": np.array([[len(ids)] for ids in texts], np.int32),
         "end_id": column("end_id", end),
         "pad_id": column("pad_id", end),
         "embedding_bias": np.empty((len(rows), 0), np.float32),
     }
+    if decoders := [ids for row in rows if (ids := prompts.decoder_ids(row, info, tokenizer))]:
+        outputs["decoder_input_ids"] = tensors.stacked("DECODER_INPUT_ID", decoders, end, np.int32)
+        outputs["decoder_input_lengths"] = np.array([[len(ids)] for ids in decoders], np.int32)
+    if tiles[0]:
+        tensors.check_size("PIXEL_VALUES", (len(rows), max(map(len, tiles)), *tiles[0][0].shape))
+        values = [pixels.from_tiles(some, info) for some in tiles]
+        outputs["image_input"] = tensors.stacked("PIXEL_VALUES", values, 0, np.float32)
+    if "prompt_table_extra_id" in rows[0]:
+        extra = [[checks.integer("prompt_table_extra_id", row["prompt_table_extra_id"], 0, 2**64 - 1)] for row in rows]
+        outputs["prompt_table_extra_ids"] = np.array(extra, np.uint64) * (outputs["input_ids"] >= vocab_size)
     if "max_tokens" in rows[0]:
         outputs["max_tokens"] = column("max_tokens")
     for name in ("stop_words", "bad_words"):
@@ -36,7 +51,30 @@ def preprocess(call: Call, tokenizer: Tokenizer, vocab_size: int) -> Outputs:
     return call.select(outputs if call.model.max_batch_size else {name: one[0] for name, one in outputs.items()})
 
 
-def postprocess(call: Call, tokenizer: Tokenizer, vocab_size: int) -> Outputs:
+def _tokens_and_tiles(
+    call: Call, row: Row, tokenizer: Tokenizer, info: EngineInfo
+) -> tuple[list[int], list[pixels.Tile]]:
+    """An image's tokens select the rows of the table that `multimodal_encoders` makes of the tiles."""
+    if found := pixels.read_images(row, info):
+        ids = prompts.encode(call.model, row, info, tokenizer, len(found), info.max_model_len)
+    else:
+        ids = tokenizer.encode(row["text_input"], add_special_tokens=call.model.habits.add_special_tokens)
+    if not info.encoder or info.encoder.cross:
+        return ids, []
+    mark = info.encoder.settings["image_token_id"]
+    # LLaVA's callers process their images themselves, and send them to the encoder alone.
+    unseen = [Tiled((np.empty(0, np.uint8),))] * ids.count(mark) * (info.encoder.settings["longest_edge"] is None)
+    if not (found or mark in ids):
+        return ids, []
+    whole = intake.expanded(info, tokenizer, {"prompt_token_ids": ids, "multi_modal_data": {"image": found or unseen}})
+    rows = itertools.count(info.vocab_size)
+    tiles = [tile for image in whole["multi_modal_data"]["image"] for tile in image.tiles] if found else []
+    return [next(rows) if token == mark else token for token in whole["prompt_token_ids"]], tiles
+
+
+def postprocess(call: Call, tokenizer: Tokenizer, info: EngineInfo) -> Outputs:
+    """An id that selects a row of a table has no text."""
+    vocab_size = info.vocab_size + info.max_prompt_embedding_table_size
     sequences: list[np.ndarray] = []
     for row in call.rows:
         lengths = row.get("sequence_length", ())

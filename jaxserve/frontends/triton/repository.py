@@ -11,7 +11,7 @@ from jaxserve.params import MAX_BEAMS
 
 MAX_MODELS = 64
 _DECODING_MODES = ("auto", "top_k", "top_p", "top_k_top_p", "beam_search", "medusa", "redrafter", "lookahead", "eagle")
-_PIPELINE = ["engine", "postprocessing", "preprocessing"]
+_PIPELINES = [[*more, "engine", "postprocessing", "preprocessing"] for more in ([], ["encoders"])]
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,15 @@ def read_repository(path: str) -> Repository:
         if name in engines and name != main and (name == draft or _weights(one) != _weights(settings[main])):
             unavailable[name] = f"a server runs one model's weights, and these are those of '{main}'"
         else:
-            models[name] = Model(config=one.config, role=role, version=one.version, habits=_habits(one, role))
+            habits, engine = _habits(one, role), main if role == "whisper" else None
+            models[name] = Model(config=one.config, role=role, version=one.version, habits=habits, engine=engine)
     for name, used in steps.items():
         if lacking := [step for step in used if step not in models]:
             unavailable[name] = f"it calls '{lacking[0]}', which is not served"
-        elif roles[name] == "ensemble" and sorted(models[step].role for step in used) != _PIPELINE:
-            unavailable[name] = "its steps are not preprocessing, TensorRT-LLM and postprocessing"
+        elif roles[name] == "ensemble" and sorted(models[step].role for step in used) not in _PIPELINES:
+            unavailable[name] = (
+                "its steps are not preprocessing, TensorRT-LLM and postprocessing, or those and encoders"
+            )
         elif "engine" not in (parts := {models[step].role: models[step] for step in used}):
             unavailable[name] = "it calls no TensorRT-LLM model"
         else:
@@ -83,6 +86,8 @@ def _role(settings: Settings) -> Role | None:
         "bls": "text_output",
         "preprocessing": "input_ids",
         "postprocessing": "text_output",
+        "encoders": "prompt_embedding_table",
+        "whisper": "transcripts",
     }
     if settings.peek("context_model_name"):  # it has an engine's tensors, and calls two others
         return None
@@ -97,9 +102,10 @@ def _steps(settings: Settings, roles: dict[str, Role | None]) -> list[str]:
     def find(role: Role, usual: str) -> list[str]:
         return [usual] if usual in roles else [name for name in roles if roles[name] == role][:1]
 
-    named = settings.text("tensorrt_llm_model_name")
+    named, encoders = settings.text("tensorrt_llm_model_name"), settings.text("multimodal_encoders_name")
     engine = [named] if named else find("engine", "tensorrt_llm")
-    return [*find("preprocessing", "preprocessing"), *engine, *find("postprocessing", "postprocessing")]
+    before, after = find("preprocessing", "preprocessing"), find("postprocessing", "postprocessing")
+    return [*before, *(name for name in roles if name == encoders), *engine, *after]
 
 
 def _weights(settings: Settings) -> str | None:
@@ -119,6 +125,12 @@ def _habits(settings: Settings, role: Role) -> Habits:
         return Habits(decoupled=decoupled, add_special_tokens=settings.switch("add_special_tokens", True))
     if role == "postprocessing":
         return Habits(decoupled=decoupled, skip_special_tokens=settings.switch("skip_special_tokens", True))
+    if role == "whisper":
+        if settings.switch("zero_pad", False):
+            raise InvalidInputError(
+                f"in model '{settings.name}', zero_pad must be false: Whisper always gets 30 s, as in its training"
+            )
+        return Habits(decoupled=decoupled, n_mels=settings.integer("n_mels"))
     return Habits(
         decoupled=decoupled,
         exclude_input_in_output=settings.switch("exclude_input_in_output", False),

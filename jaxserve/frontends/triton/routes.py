@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from jaxserve.engine.client import off_loop_if_long
-from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
+from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError, UnknownAdapterError
 from jaxserve.frontends import bodies
 from jaxserve.frontends.errors import NotFoundError, TooLargeError, UnauthorizedError, UnsupportedError, by_kind
 from jaxserve.frontends.triton import lookups
@@ -21,6 +21,7 @@ _STATUSES: dict[type[Exception], int] = {
     InvalidInputError: 400,
     UnauthorizedError: 401,
     NotFoundError: 404,
+    UnknownAdapterError: 404,
     TooLargeError: 413,
     GenerationError: 500,
     UnsupportedError: 501,
@@ -68,8 +69,9 @@ class Routes:
         raise UnsupportedError("jaxserve has no model control, shared memory, tracing or log settings")
 
     async def infer(self, request: web.Request) -> web.Response:
-        model, raw = self._service.find_unary(*_named(request)), await bodies.read_body(request)
-        body = InferBody(model, raw, request.headers.get(JSON_LENGTH))
+        model, json_length = self._service.find_unary(*_named(request)), request.headers.get(JSON_LENGTH)
+        raw = await (bodies.read_body(request, media=True) if json_length else bodies.read_media_json(request))
+        body = InferBody(model, raw, json_length, self._service.serving.check_size)
         outputs = await self._one_response(model, body, len(raw))
         heading, tensors = await off_loop_if_long(partial(body.reply, outputs), _elements(outputs))
         if not tensors:
@@ -77,14 +79,14 @@ class Routes:
         return web.Response(body=b"".join([heading, *tensors]), headers={JSON_LENGTH: str(len(heading))})
 
     async def generate(self, request: web.Request) -> web.Response:
-        model, raw = self._service.find(*_named(request)), await bodies.read_body(request)
+        model, raw = self._service.find(*_named(request)), await bodies.read_media_json(request)
         body = GenerateBody(model, raw)
         outputs = await self._one_response(model, body, len(raw))
         return bodies.json_response(await off_loop_if_long(partial(body.reply, outputs), _elements(outputs)))
 
     async def generate_stream(self, request: web.Request) -> web.StreamResponse:
         """The status waits for the first response, so that an error before it has a status of its own."""
-        model, raw = self._service.find(*_named(request)), await bodies.read_body(request)
+        model, raw = self._service.find(*_named(request)), await bodies.read_media_json(request)
         body, events, writing = GenerateBody(model, raw), bodies.EventStream(request, error_body), asyncio.Lock()
 
         async def send(responses: list[Outputs], last: bool) -> None:

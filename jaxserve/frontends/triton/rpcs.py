@@ -60,8 +60,8 @@ def methods(service: Service) -> dict[str, Method]:
     }
     return {
         **{name: lookup(name, answer) for name, answer in answers.items()},
-        "ModelInfer": Method(infer, _Request),
-        "ModelStreamInfer": Method(stream_infer, _Request, "stream_stream"),
+        "ModelInfer": Method(infer, _Request, media=True),
+        "ModelStreamInfer": Method(stream_infer, _Request, "stream_stream", media=True),
     }
 
 

@@ -50,13 +50,14 @@ class Sequences:
         self._stops = defaultdict(list)
         for word in job.stop_words:
             self._stops[word[-1]].append(word)
-        tail = job.prompt[-max(map(len, job.stop_words), default=1) :]  # a stop word may start in the prompt
+        prompt = job.prompt.ids
+        tail = prompt[-max(map(len, job.stop_words), default=1) :]  # a stop word may start in the prompt
         self._histories = [list(tail) for _ in range(params.n)]
         self._beams = [Beam() for _ in range(params.n)]
         self._open = params.n
         self._prompt_logits: np.ndarray | None = None
         self._texts = [
-            TextStream(tokenizer, job.prompt, stop=params.stop or (), skip_special_tokens=params.skip_special_tokens)
+            TextStream(tokenizer, prompt, stop=params.stop or (), skip_special_tokens=params.skip_special_tokens)
             for _ in range(params.n * self.watched)
             if tokenizer is not None
         ]

@@ -2,24 +2,28 @@
 
 import asyncio
 import contextlib
+import logging
 import reprlib
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 from jaxserve import checks
+from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
 from jaxserve.engine.client import Stream, off_loop_if_long
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.errors import NotFoundError, UnsupportedError, in_callers_terms
 from jaxserve.frontends.serving import Serving, together
-from jaxserve.frontends.triton import processing
+from jaxserve.frontends.triton import adapters, encoders, pixels, processing, whisper
 from jaxserve.frontends.triton.calls import Call, Outputs
 from jaxserve.frontends.triton.jobs import Job, make_jobs
-from jaxserve.frontends.triton.models import Catalogue, Model
+from jaxserve.frontends.triton.models import Catalogue, Model, standard_catalogue
 from jaxserve.frontends.triton.outputs import piece_outputs, response
 from jaxserve.frontends.triton.sequences import Sequences
 from jaxserve.metrics import recorder
+
+logger = logging.getLogger("jaxserve")
 
 type Send = Callable[[list[Outputs], bool], Awaitable[None]]  # responses, and whether the last is the call's last
 
@@ -44,12 +48,27 @@ class _Running:
 
 class Service:
     def __init__(self, serving: Serving, catalogue: Catalogue) -> None:
-        self.serving, self.catalogue = serving, catalogue
+        self.serving = serving
+        self._serve(catalogue)
+        self._running: dict[str, set[_Running]] = {}  # by the id that their callers gave them
+
+    def fit(self, info: EngineInfo) -> None:
+        """Settles the models that depend on the checkpoint's kind, once that is known."""
+        if self.serving.options.model_repository is None:
+            return self._serve(standard_catalogue(info))
+        models, main = self.catalogue.models, self.catalogue.main
+        misfits = {name: why for name, model in models.items() if (why := model.misfit(info))}
+        for name, why in misfits.items():
+            logger.warning("Model repository: '%s' is not served: %s", name, why)
+        kept = {name: model for name, model in models.items() if name not in misfits}
+        self._serve(Catalogue(kept, main, self.catalogue.unavailable | misfits))
+
+    def _serve(self, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
         self.counts = {
-            name: serving.metrics.model(name, model.version, runs_engine=name == catalogue.main)
+            name: self.serving.metrics.model(name, model.version, runs_engine=name == catalogue.main)
             for name, model in catalogue.models.items()
         }
-        self._running: dict[str, set[_Running]] = {}  # by the id that their callers gave them
 
     def find(self, name: str, version: str = "") -> Model:
         if name in self.catalogue.unavailable:
@@ -78,24 +97,44 @@ class Service:
             tallies = [stack.enter_context(self.counts[model.name].call())]
             running = stack.enter_context(self._listed(order.id))
             client, call = self.serving.client, await off_loop_if_long(order.read, range(order.size))
-            weight = range(order.size * len(call.rows))  # a row of a few bytes may ask for a whole vocabulary's biases
+            if order.size > self.serving.options.max_request_bytes:
+                self.serving.check_size(call.other_bytes, call.media_bytes)
+            # A row of a few bytes may ask for a whole vocabulary's biases, or name a large image.
+            weight = range(checks.INT32_MAX if call.media_bytes else order.size * len(call.rows))
             tallies[0].batch_size = len(call.rows)
             if call.rows[0].get("stop"):
                 await self._stop_everywhere(order.id)
                 return await order.send([{}], True)
             self.serving.check_ready()  # a stream that is open may bring more calls
             stack.enter_context(in_callers_terms(call.spelt))
+            if "image_url_input" in call.rows[0]:
+                await pixels.fetch_images(self.serving, call)
+            if model.role == "encoders":
+                return await order.send([await encoders.encode(call, client)], True)
             if model.role in ("preprocessing", "postprocessing"):
                 work = processing.preprocess if model.role == "preprocessing" else processing.postprocess
                 tokenizer = intake.require(client.tokenizer, f"model '{model.name}'")
-                outputs = await client.prepare(partial(work, call, tokenizer, client.info.vocab_size), weight)
+                outputs = await client.prepare(partial(work, call, tokenizer, client.info), weight)
                 return await order.send([outputs], True)
             if model.engine:
                 tallies.append(stack.enter_context(self.counts[model.engine].call()))
+            if model.role == "whisper":
+                outputs, requests = await whisper.transcribe(call, client, tallies[0].arrived)
+                for tally in tallies:
+                    tally.batch_size, tally.requests = len(call.rows), requests
+                    tally.responded()
+                return await order.send([outputs], True)
             jobs = await client.prepare(partial(make_jobs, call, client.info, client.tokenizer), weight)
             _check_streaming(order, jobs)
             for job in jobs:
-                opened = client.open(job.prompt, job.params, priority=call.priority, arrived=tallies[0].arrived)
+                await adapters.load_adapter(client, job.row, job.adapter)
+                opened = client.open(
+                    job.prompt.given,
+                    job.params,
+                    priority=call.priority,
+                    arrived=tallies[0].arrived,
+                    adapter=job.adapter,
+                )
                 running.streams.append(stack.enter_context(await opened))
                 if len(jobs) > 1:
                     await asyncio.sleep(0)  # other streams go on while a large batch is submitted

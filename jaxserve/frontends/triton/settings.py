@@ -29,6 +29,8 @@ _YAML_NAMES = {
     "kv_cache_config.enable_block_reuse": "enable_kv_cache_reuse",
     "kv_cache_config.max_attention_window": "max_attention_window_size",
     "scheduler_config.capacity_scheduler_policy": "batch_scheduler_policy",
+    "kv_cache_config.sink_token_length": "sink_token_length",
+    "kv_cache_config.cross_kv_cache_fraction": "cross_kv_cache_fraction",
     "enable_chunked_prefill": "enable_chunked_context",
 }
 
@@ -76,24 +78,24 @@ class Settings:
         value = self.text(key)
         return value and self._among(key, value, choices, "one of " + ", ".join(choices))
 
-    def integer(self, key: str, low: int = 1) -> int | None:
-        values = self.integers(key, low)
+    def integer(self, key: str, low: int = 1, high: int = checks.INT32_MAX) -> int | None:
+        values = self.integers(key, low, high)
         if len(values) > 1:
             self._refuse(key, "one integer, with no separator")
         return values[0] if values else None
 
-    def integers(self, key: str, low: int = 1) -> list[int]:
+    def integers(self, key: str, low: int = 1, high: int = checks.INT32_MAX) -> list[int]:
         parts = re.split(r"[,;]", value) if (value := self.text(key)) else []
-        if not all(re.fullmatch(r"\s*\d{1,10}\s*", part) and low <= int(part) <= checks.INT32_MAX for part in parts):
-            self._refuse(key, f"made of integers from {low} to {checks.INT32_MAX}")
+        if not all(re.fullmatch(r"\s*\d{1,19}\s*", part) and low <= int(part) <= high for part in parts):
+            self._refuse(key, f"made of integers from {low} to {high}")
         return list(map(int, parts))
 
-    def fraction(self, key: str) -> float | None:
+    def fraction(self, key: str, *, above_zero: bool = True) -> float | None:
         value = self.text(key)
         try:
-            return None if value is None else checks.number(key, float(value), 0, 1, above_low=True)
+            return None if value is None else checks.number(key, float(value), 0, 1, above_low=above_zero)
         except ValueError:
-            self._refuse(key, "a number above 0 and at most 1, such as 0.9")
+            self._refuse(key, f"a number {'above 0 and at most' if above_zero else 'from 0 to'} 1, such as 0.9")
 
     def _among(self, key: str, value: str, choices: Collection[str], wanted: str) -> str:
         return value.lower() if value.lower() in choices else self._refuse(key, wanted)
@@ -114,7 +116,7 @@ def _parse(path: Path) -> Any:
 
 
 def _unset(field: re.Match[str]) -> str:
-    """Of the tensors whose type is left open, only logits are served."""
+    """The tensors whose type is left open hold floats."""
     return f"{field[1]}: {field[2] or ('TYPE_FP32' if field[1] == 'data_type' else 0)}"
 
 

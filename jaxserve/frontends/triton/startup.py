@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxserve.config import POLICIES
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.triton.features import feature_options
 from jaxserve.frontends.triton.models import MAX_BATCH_SIZE
 from jaxserve.frontends.triton.repository import Repository, read_repository
 from jaxserve.frontends.triton.settings import Settings
@@ -44,9 +45,12 @@ def plan_startup(path: str, model: str | None, given: dict[str, Any]) -> Startup
         options["speculative_config"] = _speculation(repository, startup)
     if "max_attention_window_size" not in given:
         options["max_attention_window_size"] = _window(main)
+    options |= feature_options(repository, startup.model, options | given, startup.notes)
     if "kv_cache_tokens" in given:
         options.pop("kv_cache_free_gpu_mem_fraction")
     startup.options = {name: value for name, value in options.items() if value is not None} | given
+    if modules := options.get("lora_modules"):  # the flag's are among them
+        startup.options["lora_modules"] = modules
 
     devices = main.integers("gpu_device_ids", 0)
     startup.device = devices[0] if devices else None
@@ -67,6 +71,9 @@ def _weights(repository: Repository, path: str) -> str:
         return named
     folders = {repository.settings[name].text("tokenizer_dir") for name in repository.catalogue.models}
     found = sorted({folder.rstrip("/") for folder in folders if folder})
+    if not found:
+        folders = {one.text("hf_model_path") for one in repository.settings.values()}  # of multimodal_encoders
+        found = sorted({folder.rstrip("/") for folder in folders if folder})
     if len(found) != 1:
         raise InvalidInputError(
             f"a TensorRT engine cannot be loaded, and {path} has "

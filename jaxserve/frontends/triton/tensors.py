@@ -38,6 +38,8 @@ class Tensor(NamedTuple):
 
 def to_array(tensor: Tensor) -> np.ndarray:
     name, datatype, shape, data = tensor
+    if datatype == "BF16" and isinstance(data, bytes):  # the upper half of an FP32
+        return (to_array(tensor._replace(datatype="UINT16")).astype(np.uint32) << 16).view(np.float32)
     dtype = DTYPES[checks.one_of(f"the datatype of input '{name}'", datatype, DTYPES)]
     most = MAX_STRINGS if dtype.kind == "O" else MAX_ELEMENTS
     if len(shape) > _MAX_RANK or min(shape, default=0) < 0 or math.prod(max(size, 1) for size in shape) > most:
@@ -50,6 +52,13 @@ def to_array(tensor: Tensor) -> np.ndarray:
     if len(data) != count * dtype.itemsize:
         raise _disagreement(tensor, f"{count * dtype.itemsize} bytes", len(data))
     return (np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)).reshape(shape)
+
+
+def size_of(array: np.ndarray) -> int:
+    """In bytes. A data URL counts as what its base64 holds."""
+    if array.dtype.kind != "O":
+        return array.nbytes
+    return sum(len(one) * 3 // 4 if one.startswith(b"data:") else len(one) for one in array.flat)
 
 
 def flattened(values: Sequence[Any]) -> Sequence[Any]:

@@ -52,6 +52,16 @@ AFTER = _tensors("input", "TOKENS_BATCH INT32 -1 -1", "SEQUENCE_LENGTH INT32 -1"
 BLS = _tensors("input", "text_input STRING -1", "max_tokens INT32 -1", "stream BOOL 1") + _tensors(
     "output", "text_output STRING -1"
 )
+FEATURES_ENGINE = _tensors(
+    *("input", "input_ids INT32 -1", "request_output_len INT32 1", "lora_task_id UINT64 1", "lora_weights FP16 -1 -1"),
+    *("lora_config INT32 -1 3", "return_log_probs BOOL 1", "exclude_input_in_output BOOL 1"),
+) + _tensors("output", "output_ids INT32 -1 -1", "output_log_probs FP32 -1 -1")
+ENCODERS = _tensors("input", "IMAGE FP16 3 -1 -1", "aspect_ratio_ids INT64 -1") + _tensors(
+    "output", "OUT_PROMPT_EMBEDDING_TABLE FP16 -1 -1", "OUT_PROMPT_VOCAB_SIZE INT32 1"
+)
+WHISPER = _tensors("input", "TEXT_PREFIX STRING 1", "WAV FP32 -1", "WAV_LENS INT32 1") + _tensors(
+    "output", "TRANSCRIPTS STRING 1"
+)
 LLMAPI = _tensors(
     *("input", "text_input STRING -1", "streaming BOOL 1", "sampling_param_max_tokens INT32 1"),
     *("sampling_param_stop STRING -1", "sampling_param_exclude_input_from_output BOOL 1", "stop BOOL 1"),
@@ -61,15 +71,17 @@ LLMAPI = _tensors(
 )
 
 
-def ensemble(engine):
+def ensemble(engine, encoders=None):
     steps = [
         _step("split", {"QUERY": "prompt", "REQUEST_OUTPUT_LEN": "count"}, {"INPUT_ID": "_IDS"}),
         _step(engine, {"input_ids": "_IDS", "streaming": "flow"}, {"output_ids": "_MADE"}),
         _step("join", {"TOKENS_BATCH": "_MADE"}, {"OUTPUT": "answer"}),
     ]
-    declared = _tensors("input", "prompt STRING 1", "count INT32 1", "flow BOOL 1") + _tensors(
-        "output", "answer STRING -1"
-    )
+    inputs = ["prompt STRING 1", "count INT32 1", "flow BOOL 1"]
+    if encoders:
+        steps.insert(1, _step(encoders, {"IMAGE": "photo"}, {"OUT_PROMPT_EMBEDDING_TABLE": "_TABLE"}))
+        inputs.append("photo FP16 3 -1 -1")
+    declared = _tensors("input", *inputs) + _tensors("output", "answer STRING -1")
     return 'platform: "ensemble"\n' + declared + "ensemble_scheduling {\n  step [\n" + ",\n".join(steps) + "\n  ]\n}\n"
 
 

@@ -17,7 +17,7 @@ from jaxserve.frontends.triton.repository import read_repository
 from jaxserve.frontends.triton.startup import plan_startup
 from jaxserve.frontends.triton.tensors import Tensor
 from jaxserve.runner import memory
-from tests.checkpoints import write_tokenizer
+from tests.checkpoints import of_family, write_json, write_tiny_llama, write_tokenizer
 from tests.frontends.triton import repositories as made
 from tests.frontends.triton.client import conversation, grpc_client, http_client, infer, streamed, tensors, texts
 from tests.frontends.triton.repositories import write_llmapi, write_model, write_repository
@@ -226,6 +226,50 @@ def test_the_attention_window_is_the_engines_if_all_layers_have_one_size(tmp_pat
     assert planned(tmp_path / "mixed", max_attention_window_size=80).options["max_attention_window_size"] == 80
 
 
+def test_sinks_streamed_weights_and_adapters_become_options(tmp_path):
+    weights, tasks = write_tiny_llama(tmp_path / "weights", **of_family("llama")), tmp_path / "tasks"
+    (tasks / "07").mkdir(parents=True)
+    parameters = {"max_attention_window_size": 64, "sink_token_length": 4, "gpu_weights_percent": 0}
+    parameters |= {"lora_prefetch_dir": tasks, "lora_cache_max_adapter_size": 8, "lora_cache_gpu_memory_fraction": 0.1}
+    sizes = [(64, 64), (64, 32), (64, 32), (64, 64), (64, 128), (64, 128), (128, 64)]  # of a layer's projections
+    parameters["lora_cache_host_memory_bytes"] = 20 * 2 * 8 * 2 * sum(map(sum, sizes))
+    startup = planned(write_repository(tmp_path / "models", weights, **parameters), lora_modules=["mine=/mine"])
+    assert startup.options.items() >= {"sink_token_length": 4, "gpu_weights_percent": 0, "max_lora_rank": 8}.items()
+    assert startup.options["lora_modules"] == {"lora_task_id 7": str(tasks / "07"), "mine": "/mine"}
+    assert startup.options["max_cpu_loras"] == 20 and "lora_cache_gpu_memory_fraction" in "".join(startup.notes)
+    assert "lora_prefetch_dir" in planned(tmp_path / "models", enable_lora=False).notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "unused"),
+    [
+        ({"model_type": "llama"}, {"max_attention_window_size": 99}, ["cross_kv_cache_fraction", "max_num_images"]),
+        ({"vision_config": {}}, {"max_attention_window_size": 99, "max_num_images": 3}, ["cross_kv_cache_fraction"]),
+        ({"model_type": "t5"}, {"cross_kv_cache_fraction": 0.25}, ["max_num_images"]),
+    ],
+)
+def test_an_encoders_parameters_hold_for_a_checkpoint_of_their_kind(tmp_path, config, options, unused):
+    write_json(tmp_path / "config.json", config)
+    write_repository(tmp_path / "models", tmp_path, cross_kv_cache_fraction=0.25, max_attention_window_size=99)
+    write_model(tmp_path / "models", "split", made.BEFORE, max_num_images=3)
+    startup, names = planned(tmp_path / "models"), ("cross_kv_cache_fraction", "max_num_images")
+    assert {key: one for key, one in startup.options.items() if key in (*names, "max_attention_window_size")} == options
+    assert [name for name in names if name in startup.notes[-1]] == unused
+
+
+def test_the_multimodal_and_whisper_layouts(tmp_path):
+    write_repository(tmp_path, "/weights")
+    write_model(tmp_path, "eyes", made.ENCODERS)
+    write_model(tmp_path, "chain", made.ensemble("llama", "eyes"))
+    write_model(tmp_path, "ears", made.WHISPER, n_mels=128)
+    models = read_repository(str(tmp_path)).catalogue.models
+    assert models["chain"].inputs["photo"].meaning == "image_input" and models["eyes"].role == "encoders"
+    assert (models["ears"].role, models["ears"].engine, models["ears"].habits.n_mels) == ("whisper", "llama", 128)
+    write_model(tmp_path, "ears", made.WHISPER, zero_pad="true")
+    with pytest.raises(InvalidInputError, match="'ears', zero_pad must be false"):
+        planned(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """The fake engine, started with no MODEL."""
@@ -235,7 +279,8 @@ def server(tmp_path_factory):
     write_model(path, "whole_chain", made.ensemble("whole"))
     write_model(path, "mistral", made.ENGINE, gpt_model_path="/engines/mistral")
     write_model(path, "mistral_chain", made.ensemble("mistral"))
-    write_model(path, "vision", 'input [{ name: "IMAGE" data_type: TYPE_FP16 dims: [3, -1, -1] }]\n')
+    write_model(path, "other", 'input [{ name: "IMAGE" data_type: TYPE_FP16 dims: [3, -1, -1] }]\n')
+    write_model(path, "vision", made.ENCODERS)  # for a checkpoint that takes no images
     write_llmapi(path, "new", "model: /engines/llama\ntriton_config: {decoupled: true}")
     flags = f"--model-repository={path}", "--api-server-count=2", "--max-num-seqs=20"
     with Server(*flags, variables={"CUDA_VISIBLE_DEVICES": "98,99"}) as server:
@@ -247,8 +292,9 @@ def server(tmp_path_factory):
 def test_a_server_has_the_repositorys_models_and_says_once_what_it_lacks(server):
     with grpc_client(server) as rpc, http_client(server) as web:
         states = {one["name"]: one["state"] for one in web.get_model_repository_index()}
-        assert [name for name in states if states[name] == "UNAVAILABLE"] == ["mistral", "mistral_chain", "vision"]
-        assert len(states) == 11 and rpc.is_model_ready("llama", "3") and not rpc.is_model_ready("ensemble")
+        lacking = [name for name in states if states[name] == "UNAVAILABLE"]
+        assert lacking == ["mistral", "mistral_chain", "other", "vision"]
+        assert len(states) == 12 and rpc.is_model_ready("llama", "3") and not rpc.is_model_ready("ensemble")
         with pytest.raises(InferenceServerException, match="'mistral_chain' is unavailable: it calls 'mistral'"):
             rpc.get_model_metadata("mistral_chain")
         assert rpc.get_model_config("llama").config.dynamic_batching.default_queue_policy.max_queue_size == 50
@@ -277,7 +323,7 @@ def test_an_ensembles_own_names_and_each_models_parameters_hold(server):
         ("whole", {"streaming": True}, "only supported .* decoupled mode"),
         ("whole", {"beam_width": 2}, "beam_width must be an integer from 1 to 1"),
         ("whole", {"own_knob": 2}, "the code of model 'whole' is not run"),
-        ("whole", {"lora_task_id": 2}, "no LoRA adapters"),
+        ("whole", {"lora_task_id": 2}, "enable_lora"),
         ("whole", {name: np.ones((9, 1), np.int32) for name in IDS}, "batch size must be an integer from 1 to 8"),
     ],
 )
