@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxserve import checks
@@ -20,11 +20,18 @@ type Shares = dict[Run, int]  # tokens in a step
 
 class Batches:
     def __init__(
-        self, runner: Runner, info: EngineInfo, tokenizer: Tokenizer, options: TgiOptions, max_prefill_tokens: int
+        self,
+        runner: Runner,
+        info: EngineInfo,
+        tokenizer: Tokenizer,
+        options: TgiOptions,
+        adapters: Mapping[str, str],
+        max_prefill_tokens: int,
     ) -> None:
+        """`adapters` has the digest of each by its name."""
         self.info, self._budget = info, max_prefill_tokens
         self._rows = Rows(runner, info)
-        self._translator = Translator(tokenizer, info, options, self._rows)
+        self._translator = Translator(tokenizer, info, options, adapters, self._rows)
         self._batches: dict[int, list[Member]] = {}
 
     def prefill(self, call: pb.PrefillRequest) -> pb.PrefillResponse:
@@ -33,10 +40,13 @@ class Batches:
             if not call.batch.requests:
                 raise InvalidInputError("batch must have at least one request")
             shares = self._shares(members)
+            chunks: dict[Run | None, int] = {}
             for message in call.batch.requests:
                 members.append(member := self._translator.member(message))
-                if (run := member.run) and len(shares) < self.info.max_num_seqs:
-                    shares[run] = min(message.chunk_len or run.prompt_left, run.prompt_left)
+                chunks[member.run] = message.chunk_len
+            for run in self._runs(members):
+                if run in chunks:
+                    shares[run] = min(chunks[run] or run.prompt_left, run.prompt_left)
             name = call.cached_batch.id if merges else call.batch.id
             return pb.PrefillResponse(**self._step(name, members, shares, began, merged=merges))
 
@@ -73,9 +83,13 @@ class Batches:
             self._release(members)
             raise
 
+    def _runs(self, members: list[Member]) -> list[Run]:
+        """Those of the next step. The others wait: for a row, an adapter's slot or the encoder's pages."""
+        return self._rows.runnable(member.run for member in members if member.run and not member.ended)
+
     def _shares(self, members: list[Member]) -> Shares:
-        """Each run gets a token, and prompts get the rest of the budget in turn. Runs past the last row wait."""
-        runs = [member.run for member in members if member.run and not member.ended][: self.info.max_num_seqs]
+        """Each run gets a token, and prompts get the rest of the budget in turn."""
+        runs = self._runs(members)
         shares, spare = dict.fromkeys(runs, 1), max(self._budget - len(runs), 0)
         for run in runs:
             if run.prompt_left > 1:

@@ -94,7 +94,13 @@ def _check_options(options: EngineOptions, server_options: ServerOptions) -> Non
         )
     if routers:
         logger.warning("A shard opens no port, so these are not used: %s", ", ".join(map(flag, routers)))
-    for name in ("speculative_config", "logits_processors", "skip_tokenizer_init"):
+    for name in (
+        "speculative_config",
+        "logits_processors",
+        "skip_tokenizer_init",
+        "max_cpu_loras",
+        "max_prompt_embedding_table_size",
+    ):
         if getattr(options, name):
             raise InvalidInputError(f"{flag(name)} is not supported with --shard-uds-path")
 

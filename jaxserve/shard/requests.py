@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxserve import checks
@@ -11,9 +11,11 @@ from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
 from jaxserve.engine.grammars import Grammars
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.tgi import prompts
 from jaxserve.frontends.tgi.options import TgiOptions
 from jaxserve.frontends.tgi.output import Output, Token, alternative
 from jaxserve.frontends.tgi.sampling import Chooser, sampling_params
+from jaxserve.media import images
 from jaxserve.params import MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOPS
 from jaxserve.request import Request, end_ids
 from jaxserve.shard import generate_pb2 as pb
@@ -48,11 +50,19 @@ class Member:
         return self.refusal if self.run is None else None if self.run.ready else self.run.error
 
 
-def prompt_of(message: pb.Request, tokenizer: Tokenizer) -> list[int]:
-    """An image has no text, so a text model passes over it."""
-    chunks = message.input_chunks.chunks
-    text = "".join(chunk.text for chunk in chunks) if chunks else message.inputs
-    return tokenizer.encode(text, add_special_tokens=message.add_special_tokens)[-message.truncate :]
+def prompt_of(message: pb.Request, info: EngineInfo, tokenizer: Tokenizer) -> prompts.Prompt:
+    """An image's type is read from its bytes, since the router passes on whatever label its client gave."""
+    chunks = message.input_chunks.chunks or [pb.InputChunk(text=message.inputs)]
+    images.check_count(info, len(files := [chunk.image.data for chunk in chunks if chunk.HasField("image")]))
+    mark = images.placeholder(info, tokenizer) if files else ""
+    text = "".join(mark if chunk.HasField("image") else chunk.text for chunk in chunks)
+    if prompts.split_links(info, tokenizer, text)[1]:
+        raise InvalidInputError(
+            "the router sent an image's link as text, as it does for a model_type that it does not know, such as "
+            "llava: serve this model without the router"
+        )
+    ids = tokenizer.encode(text, add_special_tokens=message.add_special_tokens)
+    return prompts.make_prompt(info, tokenizer, ids, files, message.truncate)
 
 
 def slots_needed(prompt_length: int, max_new_tokens: int) -> int:
@@ -61,7 +71,10 @@ def slots_needed(prompt_length: int, max_new_tokens: int) -> int:
 
 
 class Translator:
-    def __init__(self, tokenizer: Tokenizer, info: EngineInfo, options: TgiOptions, rows: Rows) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, info: EngineInfo, options: TgiOptions, digests: Mapping[str, str], rows: Rows
+    ) -> None:
+        self._digests = digests
         self._tokenizer, self._info, self._options, self._rows = tokenizer, info, options, rows
         self._names = map(str, itertools.count())
         self._grammars = Grammars(tokenizer, info)
@@ -71,21 +84,21 @@ class Translator:
         member = Member(message.id, len(message.blocks))
         try:
             chooser, stopping = _chooser(message.parameters), message.stopping_parameters
-            request = self._request(message, chooser)
+            prompt = prompt_of(message, self._info, self._tokenizer)
+            request = self._request(message, prompt, chooser)
             blocks = self._blocks(message.blocks, len(request.prompt_token_ids), stopping.max_new_tokens)
             stops = checks.items("stop_sequences", stopping.stop_sequences, MAX_STOPS)
             member.output = Output(
                 self._tokenizer,
-                request.prompt_token_ids,
+                prompt.lead,
                 max_new_tokens=stopping.max_new_tokens,
                 end_ids=end_ids(request.params, self._info.eos_token_ids),
                 stops=[checks.text("each of stop_sequences", stop, MAX_STOP_LENGTH) for stop in stops],
             )
+            member.run = self._rows.begin(request, blocks, 0 if message.prefill_logprobs else message.cache_len)
+            member.seed = chooser.reported_seed
         except InvalidInputError as error:
             member.refusal = str(error)
-            return member
-        member.seed = chooser.reported_seed
-        member.run = self._rows.begin(request, blocks, 0 if message.prefill_logprobs else message.cache_len)
         return member
 
     def generation(self, member: Member) -> pb.Generation | None:
@@ -117,10 +130,10 @@ class Translator:
         generation.generated_text.generated_tokens += 1
         return generation
 
-    def _request(self, message: pb.Request, chooser: Chooser) -> Request:
+    def _request(self, message: pb.Request, prompt: prompts.Prompt, chooser: Chooser) -> Request:
         parameters, stopping = message.parameters, message.stopping_parameters
-        if message.adapter_id:
-            raise InvalidInputError("adapter_id is not supported: this shard has no adapters")
+        if (digest := self._digests.get(message.adapter_id)) is None and message.adapter_id:
+            checks.refuse("adapter_id", f"one of the shard's LORA_ADAPTERS ({list(self._digests)})", message.adapter_id)
         kind = checks.one_of("grammar_type", parameters.grammar_type, (pb.GRAMMAR_TYPE_NONE, *_GUIDES))
         params = sampling_params(
             chooser,
@@ -131,8 +144,8 @@ class Translator:
             prefill=message.prefill_logprobs,
             ignore_eos=stopping.ignore_eos_token,
         )
-        prompt = prompt_of(message, self._tokenizer)
-        request = intake.make_request(self._info, self._tokenizer, prompt, params, request_id=next(self._names))
+        given = self._info, self._tokenizer, prompt.given, params
+        request = intake.make_request(*given, request_id=next(self._names), adapter=digest)
         return request if request.grammar is None else self._guided(request)
 
     def _guided(self, request: Request) -> Request:
@@ -151,7 +164,8 @@ class Translator:
             raise InvalidInputError(f"{asked} are more than max_total_tokens, which is {info.max_model_len}")
         if len(blocks) < (count := -(-slots // info.block_size)):
             raise InvalidInputError(
-                f"{asked} need {count} blocks, but it has {len(blocks)}: does the router use the shard's tokenizer?"
+                f"{asked} need {count} blocks, but it has {len(blocks)}: does the router use the shard's tokenizer"
+                + (", and count no fewer tokens for an image?" if prompts.takes_images(info) else "?")
             )
         used = list(blocks[:count])
         checks.integer("each of blocks", max(used), 0, info.kv_cache_tokens // info.block_size - 1)

@@ -5,12 +5,13 @@ import gc
 import jax
 import numpy as np
 
+from jaxserve.adapters import Base, read_adapter
 from jaxserve.config import EngineOptions
-from jaxserve.engine import intake
+from jaxserve.engine import applicable, intake
 from jaxserve.engine.start import start
-from jaxserve.errors import EngineStoppedError
+from jaxserve.errors import EngineStoppedError, InvalidInputError
 from jaxserve.frontends.tgi.options import TgiOptions
-from jaxserve.models.loading import open_model
+from jaxserve.models.kinds import open_model
 from jaxserve.runner import memory
 from jaxserve.shard import generate_pb2 as pb
 from jaxserve.shard import warmup
@@ -18,13 +19,23 @@ from jaxserve.shard.batches import Batches
 
 
 class Service:
-    """The checkpoint is checked at once. Its weights load in `Warmup`, while the programs compile."""
+    """The checkpoint and its adapters are checked at once. Its weights load in `Warmup`, while the programs compile."""
 
     def __init__(self, options: EngineOptions, tgi: TgiOptions, path: str) -> None:
         self._options, self._tgi, self._path = options, tgi, path
         self._tokenizer = intake.require(intake.tokenizer_for(options), "a shard")
         source = {name: getattr(options, name) for name in ("revision", "download_dir", "load_format", "quantization")}
-        self._dtype = open_model(options.model, dtype=options.dtype, **source).dtype
+        unread = open_model(options.model, dtype=options.dtype, **source)
+        self._dtype, encoder = unread.dtype, getattr(unread.outline(), "encoder_info", None)
+        if encoder and encoder.kind == "whisper":
+            raise InvalidInputError("a Whisper cannot be served with --shard-uds-path: TGI's router sends no audio")
+        applicable.check_encoder(options, encoder)
+        self._adapters = {
+            name: read_adapter(path, Base.of(unread.config, options.max_lora_rank), download_dir=options.download_dir)
+            for name, path in (options.lora_modules or {}).items()
+        }
+        # The router's prefix cache goes by tokens alone. It knows nothing of an adapter or of an encoder's input.
+        self._shares_prefixes = options.enable_prefix_caching and not (options.enable_lora or encoder)
         self._warmed: Batches | None = None
         self._sizes: tuple[EngineOptions, int] | None = None  # what it was warmed for
 
@@ -36,7 +47,7 @@ class Service:
             dtype=f"torch.{self._dtype.name}",
             device_type="cuda" if memory.on_gpu() else jax.default_backend(),
             support_chunking=True,
-            use_prefix_caching=self._options.enable_prefix_caching,
+            use_prefix_caching=self._shares_prefixes,
             attention_impl="paged",
             block_size=self._options.block_size,
         )
@@ -79,7 +90,10 @@ class Service:
         gc.disable()  # collections would take a quarter of the time that lowering takes
         try:
             runner, info = start(options, self._tokenizer, warm=True)
-            self._warmed = Batches(runner, info, self._tokenizer, self._tgi, max_prefill_tokens)
+            if slots := runner.adapters:
+                slots.source = {one.digest: slots.stage(one) for one in self._adapters.values()}.__getitem__
+            digests = {name: one.digest for name, one in self._adapters.items()}
+            self._warmed = Batches(runner, info, self._tokenizer, self._tgi, digests, max_prefill_tokens)
         finally:
             gc.enable()
         # Compiling leaves so many objects that a full collection would hold up a step.

@@ -43,7 +43,10 @@ def prove(
             f"max_total_tokens can be {total} at most, and max_input_tokens one less: max_model_len is "
             f"{info.max_model_len}, and the cache holds {info.kv_cache_tokens} tokens with the block for health checks"
         )
-    lengths = [min(len(prompt_of(request, tokenizer)), longest) for request in call.batch.requests]
+    for request in call.batch.requests:  # the router sends an image to any model, and the start has run the encoder
+        for chunk in request.input_chunks.chunks:
+            chunk.ClearField("image")
+    lengths = [min(prompt_of(request, info, tokenizer).length, longest) for request in call.batch.requests]
     _run(batches, _with_blocks(call.batch, lengths, total, info))
     news = (request.stopping_parameters.max_new_tokens for request in call.batch.requests)
     logger.info(

@@ -103,8 +103,10 @@ class Entry:
 class Router:
     """Without `merges`, it is a router from before chunking, which joins batches only in Decode."""
 
-    def __init__(self, shard, capacity, budget, *, merges=True):
-        self.shard, self.budget, self.merges = shard, budget, merges
+    image_tokens = 0  # its count for any image
+
+    def __init__(self, shard, capacity, budget, *, merges=True, caches=True):
+        self.shard, self.budget, self.merges, self.caches = shard, budget, merges, caches
         self.free = list(range(1, capacity // BLOCK))
         random.Random(0).shuffle(self.free)
         self.trie = {}  # from the tokens up to a block's end to that block, which is never evicted here
@@ -113,7 +115,8 @@ class Router:
 
     def submit(self, message, *, leaves_after=None):
         message.id = next(self._ids)
-        text = message.input_chunks.chunks[0].text
+        chunks = message.input_chunks.chunks
+        text = "".join("<image>" * self.image_tokens if chunk.HasField("image") else chunk.text for chunk in chunks)
         prompt = self.shard.tokenizer.encode(text, add_special_tokens=message.add_special_tokens).ids
         self.queue.append(entry := Entry(message, prompt[-message.truncate :], leaves_after))
         return entry
@@ -152,7 +155,7 @@ class Router:
                 self.free.append(block)
 
     def _prefixes(self, entry):
-        ends = () if entry.request.prefill_logprobs else range(BLOCK, len(entry.prompt) + 1, BLOCK)
+        ends = () if entry.request.prefill_logprobs or not self.caches else range(BLOCK, len(entry.prompt) + 1, BLOCK)
         return [hash(tuple(entry.prompt[:end])) for end in ends]
 
     def _allocate(self, entry):
