@@ -13,6 +13,7 @@ from jaxtyping import Float, Float32
 
 from jaxserve import checks
 from jaxserve.errors import InvalidInputError
+from jaxserve.media import mp3
 
 type Audio = bytes | tuple[Any, int] | np.ndarray
 type Samples = Float32[np.ndarray, " samples"]
@@ -129,31 +130,38 @@ class _Sequential(soundfile.SoundFile):
         return False
 
 
+def _opened(source: io.BytesIO) -> _Sequential:
+    try:
+        return _Sequential(source)
+    except soundfile.LibsndfileError:
+        raise InvalidInputError("audio is not a WAV, FLAC, MP3 or Ogg file, or its header is damaged") from None
+
+
 def _file_blocks(data: bytes) -> Iterator[tuple[Float[np.ndarray, "frames channels"], int]]:
+    """libsndfile ends a faulty file early without an error, so each way in which it does is checked here."""
     if not data:
         raise InvalidInputError("audio is empty: the file has no bytes")
     if len(data) > MAX_BYTES:
         raise InvalidInputError(f"audio is too large: it has {len(data)} bytes, and may have {MAX_BYTES}")
-    try:
-        file = _Sequential(io.BytesIO(data))
-    except soundfile.LibsndfileError:
-        raise InvalidInputError("audio is not a WAV, FLAC, MP3 or Ogg file, or its header is damaged") from None
-    with file:
-        if file.format not in _FORMATS:
-            raise InvalidInputError(f"audio is in the format {file.format}. Convert it to WAV, FLAC, MP3 or Ogg")
-        stated = file.frames if file.frames < _UNKNOWN_FRAMES else 0
-        _check_size(stated, file.channels, file.samplerate)
-        # libsndfile shortens a WAV to what is there, and says so only in its log.
+    with _opened(io.BytesIO(data)) as file:
+        kind, rate, stated = file.format, file.samplerate, file.frames if file.frames < _UNKNOWN_FRAMES else 0
+        if kind not in _FORMATS:
+            raise InvalidInputError(f"audio is in the format {kind}. Convert it to WAV, FLAC, MP3 or Ogg")
+        _check_size(stated, file.channels, rate)
         sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-        if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_BYTES:
-            raise InvalidInputError(f"audio is cut short: its header states {sizes[1]} bytes, and it has {sizes[2]}")
-        frames = 0
+    if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_BYTES:
+        raise InvalidInputError(f"audio is cut short: its header states {sizes[1]} bytes, and it has {sizes[2]}")
+    if kind == "OGG" and data.count(b"OggS\0\2") > 1:  # a page that starts a stream
+        raise InvalidInputError("audio has several Ogg streams. Convert it to one")
+    frames, endless = 0, mp3.endless(data, rate) if kind == "MP3" else None
+    with _opened(source := io.BytesIO(endless or data)) as file:
         try:
             while len(block := file.read(_BLOCK, "float32", always_2d=True)):
                 frames += len(block)
-                yield block, file.samplerate
+                yield block, rate
         except soundfile.LibsndfileError as error:
-            seconds = frames / file.samplerate
-            raise InvalidInputError(f"audio is damaged or cut short after {seconds:.1f} s: {error}") from None
-        if file.format == "FLAC" and frames < stated:
-            raise InvalidInputError(f"audio is cut short: its header states {stated} samples, and it has {frames}")
+            raise InvalidInputError(f"audio is damaged or cut short after {frames / rate:.1f} s: {error}") from None
+    if len(source.read()) > mp3.MOST_TAIL if endless else frames < stated - rate * (kind == "MP3"):
+        raise InvalidInputError(
+            f"audio is damaged, cut short or changes its format: only {frames / rate:.1f} s of it can be decoded"
+        )

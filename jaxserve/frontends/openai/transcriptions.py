@@ -20,6 +20,7 @@ from jaxserve.frontends.bodies import PATIENCE_SECONDS, EventStream, json_respon
 from jaxserve.frontends.errors import MalformedError, TooLargeError, UnsupportedError, in_callers_terms
 from jaxserve.frontends.openai.replies import error_body
 from jaxserve.frontends.openai.service import Service
+from jaxserve.frontends.serving import Serving
 from jaxserve.media.whisper import language_codes
 from jaxserve.params import SamplingParams
 
@@ -62,7 +63,7 @@ async def translate(service: Service, request: web.Request) -> web.StreamRespons
 
 
 async def _answer(service: Service, request: web.Request, task: str) -> web.StreamResponse:
-    recording, form = _checked(await _parts(request))
+    recording, form = _checked(await _parts(service.serving, request))
     service.check_model(form.model)
     client, arrived = service.serving.client, time.monotonic()
     with in_callers_terms(lambda word: "max_completion_tokens" if word == "max_tokens" else word):
@@ -75,13 +76,11 @@ async def _answer(service: Service, request: web.Request, task: str) -> web.Stre
     return await asyncio.to_thread(_whole, result, form, task)
 
 
-async def _parts(request: web.Request) -> list[tuple[str, bytes]]:
+async def _parts(serving: Serving, request: web.Request) -> list[tuple[str, bytes]]:
     if request.content_type != "multipart/form-data":
         raise MalformedError("the body must be multipart/form-data, with the audio in its part `file`")
-    room = request.client_max_size
-    too_large = TooLargeError(f"the request's body is too large: max_request_bytes is {room}")
-    if (request.content_length or 0) > room:
-        raise too_large
+    serving.check_size(0, (request.content_length or 0) - serving.options.max_request_bytes)
+    sizes = [0, 0]  # of the text, and of the audio
     parts: list[tuple[str, bytes]] = []
     try:
         reader = await request.multipart()
@@ -90,10 +89,9 @@ async def _parts(request: web.Request) -> list[tuple[str, bytes]]:
                 break
             data = bytearray()
             while not part.at_eof():
-                data += await asyncio.wait_for(part.read_chunk(_PIECE), PATIENCE_SECONDS)
-                if len(data) > room:
-                    raise too_large
-            room -= len(data)
+                data += (piece := await asyncio.wait_for(part.read_chunk(_PIECE), PATIENCE_SECONDS))
+                sizes[part.name == "file"] += len(piece)
+                serving.check_size(*sizes)
             parts.append((part.name or "", bytes(data)))
     except TooLargeError:
         raise

@@ -87,12 +87,13 @@ class _Layer(nnx.Module):
 
 
 class EncoderLayer(_Layer):
-    @jax.jit  # all layers have one structure, so this is traced and lowered once
+    # All layers have one structure, so this is traced and lowered once.
+    @functools.partial(jax.jit, static_argnames="implementation")
     def __call__(
-        self, x: Float32[Array, "items length hidden"], lengths: Int[Array, " items"], bias: Bias
+        self, x: Float32[Array, "items length hidden"], lengths: Int[Array, " items"], bias: Bias, implementation: str
     ) -> Float32[Array, "items length hidden"]:
         k, q, v = self.kqv.heads(self.attention_norm(x), 3, self.config.encoder_heads)
-        mixed = self_attend(q, k, v, lengths, scale=self.config.score_scale, bias=bias)
+        mixed = self_attend(q, k, v, lengths, scale=self.config.score_scale, bias=bias, implementation=implementation)
         x += self.out(mixed.reshape(*x.shape[:2], -1))
         return x + self.mlp(x)
 
@@ -146,11 +147,13 @@ class Seq2Seq(nnx.Module):
         """An id outside the vocabulary gives NaN, not another token's embedding."""
         return self.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
 
-    def encode(self, data: Array, lengths: Int[Array, " items"]) -> tuple[tuple[Keys, Keys], ...]:
+    def encode(
+        self, data: Array, lengths: Int[Array, " items"], implementation: str = "auto"
+    ) -> tuple[tuple[Keys, Keys], ...]:
         """Each decoder layer's keys and values. An item's length is that of its output."""
         x, bias = self.encoder_input(data)
         for layer in self.encoder:
-            x = layer(x, lengths, bias)
+            x = layer(x, lengths, bias, implementation)
         states = self.encoder_norm(x)
         return tuple((k, v) for k, v in (one.cross_kv.heads(states, 2, self.config.num_heads) for one in self.layers))
 
