@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Int
 
 from jaxserve.config import EncoderInfo, EngineOptions
 from jaxserve.runner import batch
@@ -67,7 +66,7 @@ class Runner:
             self._store,
             max_rows=max_rows,
             vocab_size=model.config.vocab_size,
-            known_ids=_allowed_ids(model, tokenizer),
+            known_ids=tokenizer.known_ids if tokenizer else None,
             eos_token_ids=eos_token_ids,
         )
         entries, positions = _GPU_SLICES if gpu else _CPU_SLICES
@@ -184,8 +183,3 @@ class Runner:
         largest_first = slice(None, -2 if largest_only else None, -1)
         layouts = [Layout(size, self._max_rows) for size in self._token_buckets.sizes[largest_first]]
         return layouts, self._sample_buckets.sizes[largest_first]
-
-
-def _allowed_ids(model: Any, tokenizer: Tokenizer | None) -> Int[np.ndarray, " allowed"]:
-    known = tokenizer.known_ids if tokenizer else np.arange(model.config.vocab_size)
-    return known[~np.isin(known, list(getattr(model, "banned_ids", ())))]
