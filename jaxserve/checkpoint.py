@@ -22,6 +22,7 @@ type PathLike = str | os.PathLike[str]
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MANIFEST = "jaxserve.json"  # of a folder that `jaxserve convert` wrote
+GPTQ_SETTINGS = "quantize_config.json"
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -29,6 +30,8 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+
+_NO_GGUF = "GGUF is not supported: choose the safetensors checkpoint that it was made from."
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Checkpoint:
     def missing(self, what: str, advice: str) -> CheckpointError:
         if self.on_hub and huggingface_hub.is_offline_mode():
             advice = "Offline mode is on: unset HF_HUB_OFFLINE to download what the cache lacks."
+        elif any(self.folder.glob("*.gguf")) or (self.on_hub and "gguf" in self.name.lower()):
+            advice = _NO_GGUF
         return CheckpointError(f"{self.name} has no {what}. {advice}")
 
     def fetch(self, patterns: Sequence[str]) -> None:
@@ -70,9 +75,11 @@ class Checkpoint:
         """The shards that the index names, or else the single file. The checkpoint was opened with `INDEX`."""
         index = self.read_json(INDEX)
         files = [WEIGHTS] if index is None else self._shards(index)
-        if not all((self.folder / file).is_file() for file in files):
-            self.fetch([glob.escape(file) for file in files])
-        absent = [file for file in files if not (self.folder / file).is_file()]
+        absent = self._absent(files)
+        # AutoGPTQ names its one file after its settings.
+        if absent and index is None and (base := (self.read_json(GPTQ_SETTINGS) or {}).get("model_file_base_name")):
+            files = [PurePosixPath(f"{base}.safetensors").name]
+            absent = self._absent(files)
         if absent and index is None:
             raise self.missing(
                 f"{WEIGHTS} or {INDEX}",
@@ -82,6 +89,12 @@ class Checkpoint:
         if absent:
             raise self.missing(f"{absent[0]}, which {INDEX} names", "Download or copy the checkpoint again.")
         return [self.folder / file for file in files]
+
+    def _absent(self, files: list[str]) -> list[str]:
+        """Those that downloading does not bring either."""
+        if not all((self.folder / file).is_file() for file in files):
+            self.fetch([glob.escape(file) for file in files])
+        return [file for file in files if not (self.folder / file).is_file()]
 
     def _shards(self, index: dict[str, Any]) -> list[str]:
         weight_map = index.get("weight_map")
@@ -106,6 +119,8 @@ def open_checkpoint(
         if revision is not None:
             raise InvalidInputError(f"revision applies to a model on the hub, but {name} is a folder")
         return Checkpoint(name, Path(path), False, None)
+    if path.endswith(".gguf"):
+        raise CheckpointError(f"{name} names a GGUF file. {_NO_GGUF}")
     if os.path.exists(path):
         raise CheckpointError(f"{name} is a file. Give the folder that holds config.json and the safetensors files.")
     return Checkpoint(name, _download(name, patterns, revision, download_dir, _NoBar), True, download_dir)

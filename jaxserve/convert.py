@@ -14,6 +14,7 @@ import numpy as np
 import typer
 
 from jaxserve.checkpoint import INDEX, MANIFEST, TOKENIZER_FILES, PathLike, open_checkpoint
+from jaxserve.config import QUANTIZATIONS
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.text.tokenizer import load_tokenizer
 
@@ -69,6 +70,11 @@ def write_converted(
     checkpoint = open_checkpoint(model, (*copied, MANIFEST, INDEX), revision=revision, download_dir=download_dir)
     config = read_config(checkpoint)
     quantization = choose_quantization(checkpoint, config, quantization)
+    if config.scheme and (config.scheme.levels == "int4" or quantization not in QUANTIZATIONS):
+        raise InvalidInputError(
+            f"{checkpoint.name} is stored as {config.scheme}, which a converted folder cannot hold. Serve it as it is: "
+            "it has no rounding left to do."
+        )
     if with_tokenizer:
         if not (checkpoint.folder / "tokenizer.json").is_file():
             raise checkpoint.missing("tokenizer.json", "Add it, or give --skip-tokenizer-init to store no tokenizer.")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, UInt8, UInt32
+from jaxtyping import Array, Float, Float32, UInt8, UInt32
 
 
 class Matrix(NamedTuple):
@@ -13,9 +13,11 @@ class Matrix(NamedTuple):
 
     values: Any  # [outputs, inputs] of 16-bit floats, E4M3 or int8; or [outputs, inputs / 8] of uint32, for int4
     scale: Any = None  # float32[outputs, 1]
-    groups: Any = None  # uint32[groups, outputs]: a bfloat16 scale in the high half, a zero point in the low
+    groups: Any = None  # uint32[groups, outputs]: see `join_groups`
     input_scale: Any = None  # float32[1]. E4M3 weights with none round each token by its own largest input
     bias: Any = None  # [outputs]
+    order: Any = None  # int32[inputs]: the input that each column multiplies
+    low_rank: Any = None  # the adapters' `LowRank`, if there are any
 
     @property
     def packing(self) -> int:
@@ -54,3 +56,12 @@ def pack_int4(pairs: UInt8[Any, "outputs inputs/2"]) -> UInt32[Any, "outputs inp
 def unpack_int4(words: UInt32[Array, "outputs inputs/8"]) -> UInt32[Array, "outputs inputs"]:
     shifts = 4 * lax.iota(jnp.uint32, 4)[:, None, None] + 16 * lax.iota(jnp.uint32, 2)
     return (words.reshape(len(words), -1, 1, 4, 1) >> shifts & 15).reshape(len(words), -1)
+
+
+def join_groups(scale: Float[Any, "*shape"], zero: UInt8[Any, "*shape"]) -> UInt32[Any, "*shape"]:
+    """A float32's leading 24 bits, which hold any 16-bit scale exactly, above a byte with the zero point."""
+    return (scale.astype(np.float32).view(np.uint32) + 0x80) >> 8 << 8 | zero
+
+
+def split_groups(words: UInt32[Array, "*shape"]) -> tuple[Float32[Array, "*shape"], UInt32[Array, "*shape"]]:
+    return lax.bitcast_convert_type(words >> 8 << 8, jnp.float32), words & 15

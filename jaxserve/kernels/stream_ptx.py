@@ -106,9 +106,10 @@ def await_count(counters: Ref, which: int, count: int) -> None:
         asm("fence.proxy.async.global;")
 
 
-def widen_levels(tile: Ref, first: int, groups: Ref, dtype: Any) -> Float[Array, "64 64"]:
+def widen_levels(tile: Ref, first: int, groups: Ref, dtype: Any, later: Ref = None) -> Float[Array, "64 64"]:
     """64 inputs from `first` on, of a tile of int8, or of int4 with each row's scale and zero point in `groups`.
 
+    Where groups are of 32 inputs, those of the last 32 are in `later`.
     A register holds two adjacent inputs. Their bits go into the mantissas of a constant, which is then taken away.
     """
     result, bf16 = plgpu.ShapeDtypeStruct((64, 64), jnp.dtype(dtype), MATRIX), dtype == jnp.bfloat16
@@ -119,7 +120,7 @@ def widen_levels(tile: Ref, first: int, groups: Ref, dtype: Any) -> Float[Array,
     int8 += f"{masked('sign', 0x00800080)} {masked('$0', 0x007F007F)} sub.{kind} $0, $0, sign;"
     int4 = f"shr.u32 $0, $1, SHIFT; {masked('$0', 0x000F000F)} sub.{kind} $0, $0, $2; mul.{kind} $0, $0, $3;"
     zero_and_scale = (
-        f"ld.shared.b32 $1, [$2]; prmt.b32 $0, $1, {constant}, 0x5050; and.b32 $1, $1, 0xffff0000;"
+        f"ld.shared.b32 $1, [$2]; prmt.b32 $0, $1, {constant}, 0x5050; and.b32 $1, $1, 0xffffff00;"
         f"cvt.rn.{kind}.f32 $1, $1, $1;"
     )
     source = tile, plgpu.RefType(swizzled(tile.dtype))
@@ -132,21 +133,22 @@ def widen_levels(tile: Ref, first: int, groups: Ref, dtype: Any) -> Float[Array,
         ]
         return array_of([asm(int8, place.value, results=1) for place in places], result)
 
-    def from_int4(_ctx: Any, tile: Any, groups: Any) -> Any:
+    def from_int4(_ctx: Any, tile: Any, *groups: Any) -> Any:
         lane, top = thread() % 32, thread() // 32 * 16
         at = (shared_address(tile) + (top + lane % 16) * LINE + (lane // 16 * 16 ^ lane % 8 * 16)) ^ first // 2
         words = asm("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", at.value, results=4)
-        row = shared_address(groups) + (top + lane // 4) * 4
-        factors = [asm(zero_and_scale, (row + 32 * low).value, results=2) for low in (0, 1)]
+        rows = [shared_address(group) + (top + lane // 4) * 4 for group in groups]
+        factors = [asm(zero_and_scale, (row + 32 * low).value, results=2) for row in rows for low in (0, 1)]
         places = itertools.product((0, 2), range(0, 16, 4), (0, 1))
         pairs = [
-            asm(int4.replace("SHIFT", str(bit)), words[run + low], *factors[low], results=1) for run, bit, low in places
+            asm(int4.replace("SHIFT", str(bit)), words[run + low], *factors[(run + low) % len(factors)], results=1)
+            for run, bit, low in places
         ]
         return array_of(pairs, result)
 
     if groups is None:
         return inline(source, result=result)(from_int8)
-    return inline(source, (groups, PLAIN), result=result)(from_int4)
+    return inline(source, *((ref, PLAIN) for ref in (groups, later) if ref is not None), result=result)(from_int4)
 
 
 multiply = plgpu.wgmma

@@ -8,12 +8,13 @@ from jaxserve import checks
 from jaxserve.checkpoint import MANIFEST, Checkpoint, PathLike, open_checkpoint
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.models import converted
-from jaxserve.models.families import FAMILIES, Family
+from jaxserve.models.families import FAMILIES, SUPPORTED, WITH_ENCODER, Family
 from jaxserve.models.rope import Rope, read_rope
+from jaxserve.models.schemes import SETTINGS_FILES, Scheme, read_scheme, unsupported
 
 _EMBEDDING_MODULES = "modules.json"  # of sentence-transformers
 
-CONFIG_FILES = ("config.json", "generation_config.json", MANIFEST, _EMBEDDING_MODULES)
+CONFIG_FILES = ("config.json", "generation_config.json", MANIFEST, _EMBEDDING_MODULES, *SETTINGS_FILES)
 DTYPES = ("bfloat16", "float16", "float32")
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -47,12 +48,18 @@ class ModelConfig:
     tie_word_embeddings: bool
     biased: tuple[str, ...]  # the projections that have a bias
     windows: tuple[int | None, ...]  # how many keys a token sees in each layer; None for all
-    quantization: str | None  # how the weights are stored
+    quantization: str | None  # the weight type that holds them as they are stored
     sinks: int = 0  # leading keys that stay in sight beside a window
+    scheme: Scheme | None = None  # of a quantised checkpoint that another tool wrote
 
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the projections' inputs."""
+        return self.hidden_size, self.intermediate_size, self.num_heads * self.head_dim
 
     @property
     def longest(self) -> int:
@@ -92,24 +99,32 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
     if raw is None:
         raise checkpoint.missing("config.json", "Give a model in the format of transformers' save_pretrained.")
     model_type = _read_model_type(checkpoint, raw)
-    quantization = manifest.quantization if manifest else _read_quantization(checkpoint.name, raw)
     try:
-        return parse_config(raw, checkpoint.read_json("generation_config.json") or {}, quantization, model_type)
+        config = parse_config(raw, checkpoint.read_json("generation_config.json") or {}, None, model_type)
     except InvalidInputError as error:
         raise CheckpointError(
             f"The configuration of {checkpoint.name} cannot be used: {error}. See its config.json."
         ) from error
+    return replace(config, quantization=manifest.quantization) if manifest else as_stored(config, checkpoint)
 
 
 def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """With the quantisation that the checkpoint states, for a Llama that is one part of it."""
-    return replace(config, quantization=_read_quantization(checkpoint.name, checkpoint.read_json("config.json") or {}))
+    """With the quantisation that the checkpoint states."""
+    if (scheme := read_scheme(checkpoint)) is None:
+        return config
+    if (scheme.packing or scheme.group or not scheme.symmetric) and any(width % 32 for width in config.widths):
+        raise unsupported(checkpoint.name, f"{scheme} in a model whose widths {config.widths} are not multiples of 32")
+    return replace(config, quantization=scheme.quantization(config.widths), scheme=scheme)
 
 
 def _read_model_type(checkpoint: Checkpoint, raw: dict[str, Any]) -> str:
     name, architectures, model_type = checkpoint.name, raw.get("architectures"), raw.get("model_type")
-    choices = ", ".join(f"{family.name} ({family.architecture})" for family in FAMILIES.values())
-    advice = f"Choose a checkpoint of one of these: {choices}."
+    advice = f"Choose a checkpoint of one of these: {SUPPORTED}."
+    if str(model_type) in WITH_ENCODER:
+        raise CheckpointError(
+            f"{name} is a {WITH_ENCODER[str(model_type)][1]}. A model with an encoder can be served, but cannot be "
+            "converted or be a draft."
+        )
     family = FAMILIES.get(str(model_type))
     if family is None or (architectures and architectures != [family.architecture]):
         raise CheckpointError(
@@ -128,40 +143,6 @@ def _read_model_type(checkpoint: Checkpoint, raw: dict[str, Any]) -> str:
             stacklevel=1,
         )
     return str(model_type)
-
-
-def _read_quantization(name: str, raw: dict[str, Any]) -> str | None:
-    """Knows the FP8 that AutoFP8, ModelOpt and llm-compressor write. The tensors' shapes are checked as they load."""
-    settings = raw.get("quantization_config")
-    if not settings:
-        return None
-    match settings:
-        case {"quant_method": "fp8", "activation_scheme": "static" | "dynamic" as scheme}:
-            if not settings.get("weight_block_size"):
-                return "fp8_static" if scheme == "static" else "fp8"
-        case {"quant_method": "modelopt", "quant_algo": "FP8"}:
-            return "fp8_static"
-        case {"quant_method": "compressed-tensors", "config_groups": dict(groups)} if groups:
-            kinds = set(map(_read_group, groups.values()))
-            if len(kinds) == 1 and None not in kinds:
-                return kinds.pop()
-        case {"kv_cache_scheme": _} if not settings.get("config_groups"):
-            return None
-    raise CheckpointError(
-        f"{name} has quantised weights (quantization_config in config.json) of a kind that is not supported. Choose "
-        "the bfloat16 or float16 checkpoint and set quantization, or one with FP8 weights and activations that is "
-        "scaled by tensor or by channel."
-    )
-
-
-def _read_group(group: object) -> str | None:
-    match group:
-        case {
-            "weights": {"type": "float", "num_bits": 8, "strategy": "tensor" | "channel"},
-            "input_activations": {"type": "float", "num_bits": 8, "strategy": strategy, "dynamic": bool(dynamic)},
-        }:
-            return {("token", True): "fp8", ("tensor", False): "fp8_static"}.get((str(strategy), dynamic))
-    return None
 
 
 def parse_config(
@@ -189,7 +170,7 @@ def parse_config(
         head_dim=head_dim,
         max_position_embeddings=positions,
         dtype=checks.one_of("dtype", raw.get("dtype", raw.get("torch_dtype", "float32")), DTYPES),
-        eos_token_ids=_end_ids(raw, generation, sizes["vocab_size"]),
+        eos_token_ids=end_ids(raw, generation, sizes["vocab_size"]),
         rms_norm_eps=checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, above_low=True),
         rope=rope,
         tie_word_embeddings=checks.boolean("tie_word_embeddings", raw.get("tie_word_embeddings", False)),
@@ -219,7 +200,7 @@ def _windows(raw: dict[str, Any], family: Family, layers: int, longest: int) -> 
     return tuple(window if layer >= first else None for layer in range(layers))
 
 
-def _end_ids(raw: dict[str, Any], generation: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
+def end_ids(raw: dict[str, Any], generation: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
     """Those of generation_config.json, or else of config.json. One outside the vocabulary can end nothing."""
     field, value = "the eos_token_id of generation_config.json", generation.get("eos_token_id")
     if value is None:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jaxtyping import Array
 from jaxserve import checks
 from jaxserve.checkpoint import INDEX, Checkpoint, PathLike, open_checkpoint
 from jaxserve.errors import InvalidInputError
-from jaxserve.models import converted, llama, quant
+from jaxserve.models import converted, llama, quant, streamed
 from jaxserve.models.config import CONFIG_FILES, DTYPES, ModelConfig, read_config
 from jaxserve.models.layers import Quantized
 from jaxserve.models.source import Source, choose_quantization, make_source, stored_tensors
@@ -29,34 +29,6 @@ _DUMMY_INPUT_SCALE = 1 / 16  # the activations of random weights have a variance
 _SCALE = jax.ShapeDtypeStruct((), jnp.float32)
 
 
-def load_model(
-    name: PathLike,
-    *,
-    dtype: DTypeLike = "auto",
-    quantization: str | None = None,
-    revision: str | None = None,
-    download_dir: PathLike | None = None,
-    load_format: str = "auto",
-    max_model_len: int | None = None,
-    trust_remote_code: bool = False,
-) -> llama.Llama:
-    """Loads a hub name or folder onto the default device.
-
-    Args:
-        dtype: `bfloat16`, `float16` or `float32`. `auto` is the checkpoint's on a GPU and float32 on a CPU.
-        quantization: `fp8`, `fp8_static`, `int8`, `int4` (groups of 64) or `int4_g128`, for the layers' matrices.
-            None leaves them as they are stored.
-        revision: A branch, tag or commit on the hub.
-        download_dir: Where downloads are kept, in place of the Hugging Face cache.
-        load_format: `auto` or `safetensors`. `dummy` reads only the configuration and makes random weights.
-        max_model_len: The longest text that it will be given. LongRoPE and dynamic RoPE are set for it.
-        trust_remote_code: Refused if true.
-    """
-    checks.no_remote_code(trust_remote_code)
-    options: dict[str, Any] = {"revision": revision, "download_dir": download_dir, "load_format": load_format}
-    return open_model(name, dtype=dtype, quantization=quantization, max_model_len=max_model_len, **options).load()
-
-
 @dataclass(frozen=True)
 class Unread:
     """A model that has passed every check short of reading its weights."""
@@ -65,25 +37,41 @@ class Unread:
     dtype: jnp.dtype
     quantization: str | None
     source: Source | None  # None for random weights
+    on_device: float = 1.0  # the fraction of the layers that is not streamed
 
     def outline(self) -> llama.Llama:
         """The model with shapes in place of arrays, which is all that compiling needs."""
-        source = self.source
+        source, place = self.source, self._placer()
         layout, quantized = (source.layout, source.quantized) if source else self._random_layout()
-        shape = functools.cache(self._weight_shape)
-        weights = {name: shape(stacked_shape(parts), name in quantized) for name, parts in layout.items()}
+        shape = functools.cache(self._quantized_shape)
+
+        def weight(name: str) -> Any:
+            if name not in quantized:
+                return jax.ShapeDtypeStruct(stacked_shape(layout[name]), self.dtype)
+            return _joined(
+                [shape(stacked_shape(parts)) for parts in (source.stacks(name) if source else [layout[name]])]
+            )
+
+        weights = {name: place(name, weight(name)) for name in layout}
         weights |= dict.fromkeys(source.kv_scales if source else (), _SCALE)
         return llama.Llama(self.config, weights, self.quantization)
 
     def load(self) -> llama.Llama:
-        weights = stored_weights(self.source, self.dtype) if self.source else self._random_weights()
+        weights = stored_weights(self.source, self.dtype, self._placer()) if self.source else self._random_weights()
         return llama.Llama(self.config, weights, self.quantization)
 
-    def _weight_shape(self, shape: tuple[int, ...], quantized: bool) -> Any:
-        if not (quantized and self.quantization):
-            return jax.ShapeDtypeStruct(shape, self.dtype)
+    def _placer(self) -> Callable[[str, Any], Any]:
+        return streamed.placer(self.config.num_layers, self.on_device)
+
+    @property
+    def _ordered(self) -> bool:
+        return self.source.ordered if self.source else bool(self.config.scheme and self.config.scheme.ordered)
+
+    def _quantized_shape(self, shape: tuple[int, ...]) -> Any:
+        assert self.quantization is not None
         fields = quant.tensor_types(self.quantization, *shape)
         fields |= {"input_scale": _SCALE} if self.quantization == "fp8_static" else {}
+        fields |= {"order": jax.ShapeDtypeStruct(shape[1:], jnp.int32)} if self._ordered else {}
         return jax.eval_shape(functools.partial(quant.make_weight, self.quantization), fields)
 
     def _random_layout(self) -> tuple[Layout, frozenset[str]]:
@@ -99,7 +87,13 @@ class Unread:
         # Compiled side by side, but run one at a time, since temporaries would leave holes between the weights.
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda kind: random_weight.lower(0, *kind).compile(), set(kinds.values())))
-        return {name: random_weight(seed, *kind) for seed, (name, kind) in enumerate(kinds.items())}
+        weights, place = {}, self._placer()
+        for seed, (name, kind) in enumerate(kinds.items()):
+            weight = random_weight(seed, *kind)
+            if name in quantized and self._ordered:
+                weight = replace(weight, order=np.random.default_rng(seed).permutation(kind[0][1]).astype(np.int32))
+            weights[name] = place(name, weight)
+        return weights
 
 
 def open_model(
@@ -114,15 +108,15 @@ def open_model(
     max_window: int | None = None,
     sinks: int = 0,
 ) -> Unread:
-    """Downloads and checks what `load_model` would read."""
-    _check_options(dtype, load_format)
+    """Downloads and checks a Llama. `kinds.load_model` describes the options."""
+    check_options(dtype, load_format)
     files = CONFIG_FILES if load_format == "dummy" else (*CONFIG_FILES, INDEX)
     checkpoint = open_checkpoint(name, files, revision=revision, download_dir=download_dir)
     config = read_config(checkpoint).limited(max_model_len, max_window, sinks)
     return open_llama(checkpoint, config, dtype=dtype, quantization=quantization, load_format=load_format)
 
 
-def _check_options(dtype: DTypeLike, load_format: str) -> None:
+def check_options(dtype: DTypeLike, load_format: str) -> None:
     checks.one_of("load_format", load_format, ("auto", "safetensors", "dummy"))
     checks.one_of("dtype", jnp.dtype(dtype).name if isinstance(dtype, type) else dtype, ("auto", *DTYPES))
 
@@ -137,7 +131,7 @@ def open_llama(
     tensors: Callable[[Checkpoint], Mapping[str, Tensor]] = stored_tensors,
 ) -> Unread:
     """A Llama that may be one part of its checkpoint: `tensors` lists that part, once the options have passed."""
-    _check_options(dtype, load_format)
+    check_options(dtype, load_format)
     if dtype == "auto":
         dtype = "float32" if jax.default_backend() == "cpu" else config.dtype
     if load_format == "safetensors" and converted.is_converted(checkpoint):
@@ -148,11 +142,19 @@ def open_llama(
             "%s has no FP8 arithmetic, so only the weights are FP8: activations stay in %s",
             *(jax.local_devices()[0].device_kind, jnp.dtype(dtype).name),
         )
+    if config.scheme:
+        rounded = quantization in quant.FP8_KINDS and quant.has_fp8_arithmetic()
+        logger.info(
+            "%s is stored as %s. Its weights are held as %s, and multiply activations in %s",
+            *(checkpoint.name, config.scheme, quantization, "FP8" if rounded else jnp.dtype(dtype).name),
+        )
     source = None if load_format == "dummy" else make_source(checkpoint, tensors(checkpoint), config, quantization)
     return Unread(config, jnp.dtype(dtype), quantization, source)
 
 
-def stored_weights(source: Source, dtype: jnp.dtype) -> dict[str, Array | Quantized]:
+def stored_weights(
+    source: Source, dtype: jnp.dtype, place: Callable[[str, Any], Any] = lambda _, weight: jax.device_put(weight)
+) -> dict[str, Array | Quantized]:
     """Stacks, converts and quantises on the host, so that the device holds nothing but the finished weights."""
     device = jax.config.jax_default_device  # a setting of the calling thread
 
@@ -160,11 +162,12 @@ def stored_weights(source: Source, dtype: jnp.dtype) -> dict[str, Array | Quanti
         parts = source.layout[name]
         weight: Any
         if source.quantization and name in source.quantized:
-            weight = quant.make_weight(source.quantization, _stack([source.read_quantized(part) for part in parts]))
+            stacks = (_stack([source.read_quantized(part) for part in stack]) for stack in source.stacks(name))
+            weight = _joined([quant.make_weight(source.quantization, fields) for fields in stacks])
         else:
             weight = read_tensors(source.tensors, parts, dtype).reshape(stacked_shape(parts))
         with jax.default_device(device):
-            return jax.block_until_ready(jax.device_put(weight))
+            return jax.block_until_ready(place(name, weight))
 
     scales = {weight: jax.device_put(source.read_scale(name)) for weight, name in source.kv_scales.items()}
     return read_each(source.layout, source.tensors, load) | scales
@@ -173,7 +176,12 @@ def stored_weights(source: Source, dtype: jnp.dtype) -> dict[str, Array | Quanti
 def _stack(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """The parts share one input, so they share its scale: the largest clips nothing that another would keep."""
     fields = {key: [part[key] for part in parts] for key in parts[0]}
-    return {key: np.max(values) if key == "input_scale" else np.concatenate(values) for key, values in fields.items()}
+    joins: dict[str, Any] = {"input_scale": np.max, "order": lambda orders: orders[0]}
+    return {key: joins.get(key, np.concatenate)(values) for key, values in fields.items()}
+
+
+def _joined(stacks: list[Quantized]) -> Quantized:
+    return stacks[0] if len(stacks) == 1 else quant.SplitWeight(tuple(stacks))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,14 +11,17 @@ from jaxtyping import Float32
 
 from jaxserve import checks
 from jaxserve.checkpoint import Checkpoint
-from jaxserve.config import QUANTIZATIONS
+from jaxserve.config import QUANTIZATIONS, QUANTIZED_FORMATS
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.models import converted, llama, quant
 from jaxserve.models.config import ModelConfig
+from jaxserve.models.schemes import refuse_undeclared, unsupported
+from jaxserve.models.unpacking import Projection
 from jaxserve.models.weights import FLOATS, Layout, Tensor, check_tensors, list_tensors, read_tensors
 
 # The names of a layer's key and value scales, as llm-compressor, ModelOpt and AutoFP8 write them.
 _SCALE_NAMES = (("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale", "kv_scale"))
+_SCALES = ("weight_scale", "weight_scale_inv", "scales")
 _ROUNDED_AT_ONCE = 2**18  # values: the temporaries stay in the processor's cache
 _FLOAT32 = jnp.dtype(jnp.float32)
 
@@ -31,6 +35,19 @@ class Source:
     kv_scales: Mapping[str, str]  # the tensor that holds each of the model's scales for an FP8 cache
     quantization: str | None
     quantized: frozenset[str]  # the weights of the layout that `read_quantized` gives the parts of
+    projections: Mapping[str, Projection] = field(default_factory=dict)  # those parts, if another tool quantised them
+
+    @cached_property
+    def ordered(self) -> bool:
+        """Whether the weights have an `order`: all or none, so that the layers have one structure."""
+        return any(projection.shuffled for projection in self.projections.values())
+
+    def stacks(self, weight: str) -> list[dict[str, tuple[int, ...]]]:
+        """A quantised weight's parts, in one stack unless their activation orders differ."""
+        parts = self.layout[weight]
+        if self.ordered and len({self.projections[name].order.tobytes() for name in parts}) > 1:
+            return [{name: shape} for name, shape in parts.items()]
+        return [parts]
 
     def read_plain(self, name: str) -> np.ndarray:
         """A tensor that is not quantised, in its own type."""
@@ -50,13 +67,14 @@ class Source:
         """A matrix as the fields of its weight type, rounded now unless it is stored so."""
         assert self.quantization is not None
         tensor, module = self.tensors[name], name.removesuffix("weight")
-        if module + "weight_scale" not in self.tensors:
+        if name in self.projections:
+            fields = self.projections[name].read() | ({"order": self.projections[name].order} if self.ordered else {})
+        elif module + "weight_scale" not in self.tensors:
             fields = _round(self.quantization, self.read_plain(name))
         else:
-            kinds = quant.tensor_types(self.quantization, *self._shape(name))
             fields = {
-                key: np.broadcast_to(self._read_rows(module + key, kind.dtype), kind.shape)
-                for key, kind in kinds.items()
+                key: read_tensors(self.tensors, [module + key], kind.dtype).reshape(kind.shape)
+                for key, kind in quant.tensor_types(self.quantization, *self._shape(name)).items()
             }
         if not np.isfinite(fields["weight_scale"]).all():
             raise CheckpointError(f"{name} in {tensor.path} has values that are not finite. Download or save it again.")
@@ -66,10 +84,6 @@ class Source:
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return next(parts[name] for parts in self.layout.values() if name in parts)
-
-    def _read_rows(self, name: str, dtype: jnp.dtype) -> np.ndarray:
-        shape = self.tensors[name].shape
-        return read_tensors(self.tensors, [name], dtype).reshape(shape[0] if shape else 1, -1)
 
 
 def _round(quantization: str, matrix: np.ndarray) -> dict[str, np.ndarray]:
@@ -85,8 +99,18 @@ def _round(quantization: str, matrix: np.ndarray) -> dict[str, np.ndarray]:
 
 def choose_quantization(checkpoint: Checkpoint, config: ModelConfig, asked: str | None) -> str | None:
     """What the option means for this checkpoint. Needs no weights, so a mistake costs no download."""
-    checks.one_of("quantization", asked, (None, *QUANTIZATIONS))
-    stored = config.quantization
+    checks.one_of("quantization", asked, (None, *QUANTIZATIONS, *QUANTIZED_FORMATS))
+    stored, scheme = config.quantization, config.scheme
+    if asked in QUANTIZED_FORMATS:
+        if scheme is None or scheme.method != QUANTIZED_FORMATS[asked]:
+            raise InvalidInputError(
+                f"quantization is {asked!r}, but {checkpoint.name} is stored as {scheme or stored or config.dtype}. "
+                "That value names the format of a checkpoint that is quantised already. Leave the option out"
+                + ("." if stored else f", or round the weights with one of {', '.join(QUANTIZATIONS)}.")
+            )
+        return stored
+    if asked == "fp8" and scheme and scheme.levels == "fp8" and stored not in quant.FP8_KINDS:
+        return stored
     # Scales a token need nothing stored, so they can replace a published checkpoint's static ones.
     per_token = (stored, asked) == ("fp8_static", "fp8") and not converted.is_converted(checkpoint)
     if stored and asked not in (None, stored) and not per_token:
@@ -96,7 +120,7 @@ def choose_quantization(checkpoint: Checkpoint, config: ModelConfig, asked: str 
         )
     chosen = asked or stored
     group = quant.GROUP_SIZES.get(chosen or "", 1)
-    for width in (config.hidden_size, config.intermediate_size, config.num_heads * config.head_dim):
+    for width in config.widths:
         if width % group:
             other = "'int4', whose groups are 64" if group > 64 and width % 64 == 0 else "'int8' or 'fp8'"
             raise InvalidInputError(
@@ -129,18 +153,21 @@ def make_source(
     layout = llama.layout(config, own_head=llama.HEAD in tensors or not config.tie_word_embeddings)
     shapes = {name: shape for parts in layout.values() for name, shape in parts.items()}
     quantized = llama.projections(layout) if quantization else []
-    if config.quantization:  # such a checkpoint may leave some projections as they were
-        rounded = {name for name, tensor in tensors.items() if tensor.dtype not in FLOATS}
-        quantized = [weight for weight in quantized if rounded.intersection(layout[weight])]
-        if not quantized:
-            raise CheckpointError(
-                f"{checkpoint.name} is said to be stored as {config.quantization!r}, but has no such weights. Check "
-                "that config.json belongs to these weights."
-            )
+    if config.quantization:
+        quantized = _find_quantized(checkpoint.name, tensors, layout, config)
+    else:
+        refuse_undeclared(checkpoint.name, tensors)
+    projections, fillers = {}, []
     for name in (name for weight in quantized for name in layout[weight]):
         module = name.removesuffix("weight")
-        if config.quantization:
-            shapes |= _stored_shapes(config.quantization, tensors, module, shapes[name])
+        if config.scheme and quantization:
+            projections[name] = projection = Projection(config.scheme, quantization, tensors, module, *shapes.pop(name))
+            shapes |= projection.shapes()
+            spare |= projection.unused()
+            fillers += [bias] if (bias := module + "bias") in tensors and bias not in shapes else []
+        elif config.quantization:
+            kinds = quant.tensor_types(config.quantization, *shapes[name])
+            shapes |= {module + key: kind.shape for key, kind in kinds.items()}
         if quantization == "fp8_static" and module + "input_scale" not in tensors:
             raise CheckpointError(
                 f"{checkpoint.name} has no {module}input_scale, which quantization 'fp8_static' needs. Choose 'fp8', "
@@ -148,26 +175,40 @@ def make_source(
             )
         if quantization in quant.FP8_KINDS:
             spare.add(module + "input_scale")
+    # AutoGPTQ gives a bias of zeros to a projection that has none.
+    spare.update(name for name in fillers if not read_tensors(tensors, [name], _FLOAT32).any())
     check_tensors(checkpoint.name, {name: tensors[name] for name in tensors if name not in spare}, shapes)
     return Source(
-        tensors=tensors, layout=layout, kv_scales=kv_scales, quantization=quantization, quantized=frozenset(quantized)
+        tensors={**tensors, **{name: tensors[projection.names[0]] for name, projection in projections.items()}},
+        layout=layout,
+        kv_scales=kv_scales,
+        quantization=quantization,
+        quantized=frozenset(quantized),
+        projections=projections,
     )
 
 
-def _stored_shapes(
-    quantization: str, tensors: Mapping[str, Tensor], module: str, shape: tuple[int, ...]
-) -> dict[str, tuple[int, ...]]:
-    shapes = {module + key: kind.shape for key, kind in quant.tensor_types(quantization, *shape).items()}
-    weight, scale = tensors.get(module + "weight"), tensors.get(module + "weight_scale")
-    if weight is not None and weight.dtype in FLOATS:
+def _find_quantized(checkpoint: str, tensors: Mapping[str, Tensor], layout: Layout, config: ModelConfig) -> list[str]:
+    """A checkpoint may leave some projections as they were. Its tensors show which, whatever its settings ignore."""
+
+    def is_plain(name: str) -> bool:
+        return name in tensors and tensors[name].dtype in FLOATS
+
+    for module in ("model.embed_tokens", "lm_head"):
+        if any(f"{module}.{scale}" in tensors for scale in _SCALES):
+            raise unsupported(checkpoint, f"a quantised {module}")
+    quantized = [weight for weight in llama.projections(layout) if not all(map(is_plain, layout[weight]))]
+    if not quantized or not tensors:
         raise CheckpointError(
-            f"{module}weight in {weight.path} is not quantised, but a projection of the same input is. "
+            f"{checkpoint} is said to be stored as {config.scheme or config.quantization}, but has no such weights. "
+            "Check that config.json belongs to these weights."
+        )
+    for name in (name for weight in quantized for name in layout[weight] if is_plain(name)):
+        raise CheckpointError(
+            f"{name} in {tensors[name].path} is not quantised, but a projection of the same input is. "
             "Quantise all of them or none."
         )
-    # Published FP8 checkpoints have a scale a row or one for the matrix, in any of these shapes.
-    if quantization in quant.FP8_KINDS and scale is not None and scale.shape in ((), (1,), (1, 1), shape[:1]):
-        shapes[module + "weight_scale"] = scale.shape
-    return shapes
+    return quantized
 
 
 def _find_kv_scales(checkpoint: str, tensors: Mapping[str, Tensor], num_layers: int) -> dict[str, str]:

@@ -21,7 +21,8 @@ from jaxserve.errors import CheckpointError
 type Layout = dict[str, dict[str, tuple[int, ...]]]
 
 FLOATS = {"BF16": jnp.dtype(jnp.bfloat16), "F16": jnp.dtype(jnp.float16), "F32": jnp.dtype(jnp.float32)}
-TYPES = FLOATS | {"F8_E4M3": jnp.dtype(jnp.float8_e4m3fn), "I8": jnp.dtype(jnp.int8), "U8": jnp.dtype(jnp.uint8)}
+_INTEGERS = {"I8": jnp.dtype(jnp.int8), "U8": jnp.dtype(jnp.uint8), "I32": jnp.dtype(jnp.int32)}
+TYPES = FLOATS | _INTEGERS | {"F8_E4M3": jnp.dtype(jnp.float8_e4m3fn)}
 # Each reader holds one weight in host memory. Several keep a disk and the link to the device busy.
 _READERS = 8
 
@@ -117,7 +118,7 @@ def read_tensors(tensors: Mapping[str, Tensor], names: Iterable[str], dtype: jnp
         else:
             raise CheckpointError(
                 f"{name} in {tensor.path} has the type {tensor.dtype}, which cannot be read as {dtype}. Choose a "
-                "bfloat16, float16 or float32 checkpoint, or an FP8 one with a quantization_config in config.json."
+                "bfloat16, float16 or float32 checkpoint, or a quantised one whose quantization_config describes it."
             )
     return joined
 
@@ -148,4 +149,4 @@ def read_each[T](layout: Layout, tensors: Mapping[str, Tensor], read: Callable[[
 
 
 def _stored_bytes(tensor: Tensor) -> int:
-    return math.prod(tensor.shape) * (FLOATS[tensor.dtype].itemsize if tensor.dtype in FLOATS else 1)
+    return math.prod(tensor.shape) * (TYPES[tensor.dtype].itemsize if tensor.dtype in TYPES else 1)

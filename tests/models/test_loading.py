@@ -69,7 +69,7 @@ def test_json_as_windows_saves_it(folder, encoding):
         ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel.*Choose a checkpoint"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification.*Choose a check"),
         ({"architectures": None, "model_type": "gemma"}, "gemma.*Choose a checkpoint"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised.*Choose the bfloat16"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised.*Choose the bfloat16"),
         ({"hidden_size": None}, "hidden_size must be an integer"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be an integer"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must be a divisor"),

@@ -72,6 +72,7 @@ def test_a_card_without_fp8_arithmetic_keeps_its_activations_and_is_told(tmp_pat
     x = np.random.default_rng(0).standard_normal((3, 256)).astype(np.float32)
     matrix = load_file(folder / "model.safetensors")["model.layers.0.self_attn.o_proj.weight"]
     monkeypatch.setattr("jaxserve.models.loading.logger.propagate", True)
+    monkeypatch.setattr("jaxserve.models.streamed.placer", lambda *_: lambda _, weight: weight)  # it needs a real device
     for capability, told in (("8.9", False), ("10.0", False), ("8.6", True)):
         card = types.SimpleNamespace(compute_capability=capability, device_kind="A card")
         with monkeypatch.context() as patch:
@@ -94,7 +95,8 @@ def test_dummy_weights_are_the_same_weights_quantised(tmp_path, quantization):
 @pytest.mark.parametrize(
     ("change", "quantization", "message"),
     [
-        ({}, "awq", "quantization must be one of None, 'fp8'"),
+        ({}, "hqq", "quantization must be one of None, 'fp8'"),
+        ({}, "awq", "stored as bfloat16. That value names the format .* round the weights with one of fp8"),
         ({"hidden_size": 576}, "int4_g128", "groups of 128 .* width of 576. Choose 'int4'"),
         ({"intermediate_size": 96}, "int4", "groups of 64 .* width of 96. Choose 'int8'"),
         ({"quantization_config": AUTO_FP8}, "int8", "stored as 'fp8_static'. Leave the option out"),
@@ -146,11 +148,19 @@ def test_a_published_fp8_checkpoint_is_used_as_it_is(tmp_path, settings, stored,
     assert model.layers[0].down.weight.get_value().dtype == np.float32
 
 
+def test_fp8_weights_that_were_made_for_16_bit_activations_keep_them(tmp_path):
+    matrix = write_fp8(tmp_path, compressed(), by_channel=True, static=False)
+    model = load_model(tmp_path, dtype="float32")
+    x = np.random.default_rng(0).standard_normal((3, 256)).astype(np.float32)
+    assert relative_error(np.asarray(project(model.layers[0].qkv.weight.get_value(), x)), x @ matrix.T) < 1e-5
+    assert model.quantization == "fp8_a16"
+
+
 @pytest.mark.parametrize(
     ("settings", "changes", "message"),
     [
-        (AUTO_FP8 | {"weight_block_size": [128, 128]}, {}, "kind that is not supported"),
-        (compressed(), {}, "kind that is not supported"),
+        (AUTO_FP8 | {"weight_block_size": [128, 128]}, {}, r"weight_scale .* implies \[2, 2\]"),
+        (compressed(strategy="tensor", dynamic=True), {}, "activations with strategy 'tensor'"),
         (compressed("group", strategy="token", dynamic=True), {}, "kind that is not supported"),
         (None, {}, "_scale .* that its model does not use"),
         (AUTO_FP8, {QKV[1] + "weight_scale": None}, "lacks the tensor .*k_proj.weight_scale"),
