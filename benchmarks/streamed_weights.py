@@ -1,6 +1,6 @@
 """How much of the host link's rate `gpu_weights_percent` reaches, and whether it changes a token.
 
-The link's rate is the best of several copies of 1 GiB from pinned host memory. The weights are random.
+The link's rate is the best of several rounds of eight copies of 1 GiB from pinned host memory. The weights are random.
 
     python benchmarks/streamed_weights.py benchmarks/shapes/8b --fractions 0.5 0
 """
@@ -28,11 +28,11 @@ def link_rate() -> float:
     device, times = jax.local_devices()[0], []
     host, card = (jax.sharding.make_single_device_sharding(device, memory_kind=k) for k in (streamed.HOST, "device"))
     block = jax.block_until_ready(jax.device_put(np.ones(2**30, np.uint8), host))
-    for _ in range(8):
+    for _ in range(4):
         began = time.perf_counter()
-        jax.block_until_ready(jax.device_put(block, card))
+        jax.block_until_ready([jax.device_put(block, card) for _ in range(8)])
         times.append(time.perf_counter() - began)
-    return block.nbytes / min(times)
+    return 8 * block.nbytes / min(times)
 
 
 def run(engine: Engine, length: int, outputs: int) -> tuple[float, list[tuple[str, int | None]]]:

@@ -8,7 +8,7 @@ Blocks wait for each other through counters in global memory, and meanwhile the 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
@@ -30,7 +30,19 @@ from jaxserve.kernels.tiling import Target
 COUNTERS = (2 * PIECE, LINE // 4)  # one for each stage, at the start of a cache line of its own
 _MOST_NARROW_SHARES = 32
 
-type Stage = Product | Callable[..., Any]
+_MOST_TURNS = 4  # for which idle blocks keep tasks to themselves
+
+
+class Tasks(NamedTuple):
+    """Work between matmuls."""
+
+    run: Callable[[Array, Callable[[], None]], Any]
+    size: int
+    blocks: int
+    backwards: bool  # from the last block down
+
+
+type Stage = Product | Tasks
 
 
 def zeroed_counters() -> Int32[Array, "count line"]:
@@ -46,8 +58,12 @@ class Chain(Work):
         self._functions: list[Callable[..., Any]] = []
         self._operands: list[dict[str, Any]] = []
 
-    def each_token(self, function: Callable[..., Any], **operands: Any) -> None:
-        self._functions.append(lambda rings, **refs: functools.partial(function, self.target.ops, **refs))
+    def each_task(self, function: Callable[..., Any], count: int, idle: int = 0, **operands: Any) -> None:
+        ops, sms = self.target.ops, self.target.sms
+        blocks = min(max(idle, -(-count // _MOST_TURNS)), sms) if idle else sms
+        self._functions.append(
+            lambda rings, **refs: Tasks(functools.partial(function, ops, **refs), count, blocks, idle > 0)
+        )
         self._operands.append(operands)
 
     def project(self, matrix: Matrix, x: Input, columns: int = CUT, *, gated: bool = False) -> Sums:
@@ -56,7 +72,7 @@ class Chain(Work):
         operands = {"matrix": matrix._replace(low_rank=None), "x": x.x, "x_scale": x.scale, "out": out}
         if low_rank := matrix.low_rank:
             idle = self.target.sms - stream.count_blocks(matrix.outputs, shares, self.target.sms)
-            own = self.own_runs(low_rank, self._narrow(low_rank, x.for_adapters, idle))
+            own = self.own_runs(low_rank, self._narrow(low_rank, x.for_adapters, idle), idle)
             operands["extra"] = low_rank._replace(a=None, slots=None), own
 
         def make(rings: tuple[Rings, Rings], extra: Any = None, **refs: Any) -> Product:
@@ -96,9 +112,9 @@ class Chain(Work):
             rings = stream.rings(*scratch)
             stages = [make(rings=rings, **its) for make, its in zip(self._functions, refs[0], strict=True)]
             if target.interpret:
-                _stand_in(target, stages, self.tokens)
+                _stand_in(target, stages)
             else:
-                _run(target, stages, self.tokens, rings[0], *refs[1:])
+                _run(target, stages, rings[0], *refs[1:])
 
         self.launch(
             body,
@@ -116,7 +132,7 @@ def _used(low_rank: LowRank) -> Callable[[], Array]:
     return lambda: low_rank.used[0] * int(low_rank.run)
 
 
-def _run(target: Target, stages: Sequence[Stage], tokens: int, rings: Rings, counters: Ref, zeros: Ref) -> None:
+def _run(target: Target, stages: Sequence[Stage], rings: Rings, counters: Ref, zeros: Ref) -> None:
     """`counters` must hold zeros, and `zeros` will. No buffer is written twice, so only readers have to wait.
 
     A product with adapters comes after their first product and `keep_own`, but only its extra steps wait for those.
@@ -127,16 +143,18 @@ def _run(target: Target, stages: Sequence[Stage], tokens: int, rings: Rings, cou
 
     def await_stage(number: int) -> None:
         if number >= 0:
-            ops.await_count(counters, number, WORKERS * products[number].blocks if number in products else tokens)
+            stage = stages[number]
+            ops.await_count(counters, number, WORKERS * stage.blocks if isinstance(stage, Product) else stage.size)
 
     def source(number: int) -> int:
         return number - (3 if products[number].extra else 1)
 
-    def place(product: Product) -> Array:
-        return block if product.used_outputs is None else target.sms - 1 - block
+    def place(stage: Stage) -> Array:
+        backwards = stage.used_outputs is not None if isinstance(stage, Product) else stage.backwards
+        return target.sms - 1 - block if backwards else block
 
-    def one_token(number: int, stage: Callable[..., Any], turn: Array) -> None:
-        stage(block + turn * target.sms, lambda: await_stage(number - 1))
+    def one_task(number: int, stage: Tasks, turn: Array) -> None:
+        stage.run(place(stage) + turn * stage.blocks, lambda: await_stage(number - 1))
         if number < len(stages) - 1:
             ops.count_up(counters, number)
 
@@ -166,27 +184,25 @@ def _run(target: Target, stages: Sequence[Stage], tokens: int, rings: Rings, cou
     @pl.when(role > WORKERS)
     def _() -> None:
         plgpu.set_max_registers(184, action="increase")
-        count, turns = jnp.int32(0), divide(tokens + (target.sms - 1) - block, target.sms)
+        count = jnp.int32(0)
         for number, stage in enumerate(stages):
+            busy = place(stage) < stage.blocks
             if isinstance(stage, Product):
-                if stage.extra is None:
-                    pl.when(place(stage) < stage.blocks)(functools.partial(await_stage, number - 1))
+                pl.when(busy)(functools.partial(await_stage, source(number)))
                 count = stage.load_inputs(place(stage), count, functools.partial(await_stage, number - 1))
-                continue
-            if (following := products.get(number + 1)) and following.extra:
-                pl.when(block < following.blocks)(functools.partial(await_stage, source(number + 1)))
-                pl.when(block < following.blocks)(functools.partial(following.begin_inputs, block, count))
-            pl.loop(0, turns)(functools.partial(one_token, number, stage))
+            else:
+                turns = jnp.where(busy, divide(stage.size + (stage.blocks - 1) - place(stage), stage.blocks), 0)
+                pl.loop(0, turns)(functools.partial(one_task, number, stage))
 
 
-def _stand_in(target: Target, stages: Sequence[Stage], tokens: int) -> None:
+def _stand_in(target: Target, stages: Sequence[Stage]) -> None:
     """The interpreter's blocks do not run at once, so one thread does the work of them all, stage by stage."""
 
     def turn(stage: Stage, i: Array) -> None:
         if isinstance(stage, Product):
             stage.compute(i // WORKERS, jnp.int32(0), i % WORKERS)
         else:
-            stage(i, lambda: None)
+            stage.run(i, lambda: None)
 
     for stage in stages:
-        pl.loop(0, target.sms * WORKERS if isinstance(stage, Product) else tokens)(functools.partial(turn, stage))
+        pl.loop(0, target.sms * WORKERS if isinstance(stage, Product) else stage.size)(functools.partial(turn, stage))

@@ -102,14 +102,15 @@ def quantize(ops: Any, token: Array, wait: Wait, *, x: Ref, to: Input) -> None:
     _give(ops, token, index, ops.load_rows(x, index, 0, CUT).astype(jnp.float32), to)
 
 
-def keep_own(ops: Any, token: Array, wait: Wait, *, sums: Sums, slots: Ref, run: int, to: Ref) -> None:
-    """Keeps the run of the token's adapter, with zeros for the rest, which may never have been computed."""
-    row = _rows(sums.split.rows)
-    column = per_row(row * CUT, CUT, ROWS) + plgpu.broadcasted_iota(jnp.int32, (len(row), CUT), 1, layout=ROWS)
-    column -= slots[token] * int(run)
+def keep_own(ops: Any, piece: Array, wait: Wait, *, sums: Sums, slots: Ref, run: int, to: Ref) -> None:
+    """For a `PIECE` of rows: keeps the run of each token's adapter. The rest may never have been computed."""
+    row = _rows(to.shape[0], piece * PIECE, PIECE)
+    token = lax.div(jnp.maximum(row, 0), sums.split.rows)
+    first = (row - token * sums.split.rows) * CUT - ops.load_entries(slots, token, ROW_INDEX) * int(run)
+    column = per_row(first, CUT, ROWS) + plgpu.broadcasted_iota(jnp.int32, (PIECE, CUT), 1, layout=ROWS)
     wait()
-    own = jnp.where((column >= 0) & (column < int(run)), sums.load(ops, token, row), 0.0)
-    ops.store_rows(to, row + token * sums.split.rows, 0, ops.narrow(own, to.dtype))
+    own = jnp.where((column >= 0) & (column < int(run)), sums.load(ops, jnp.int32(0), row), 0.0)
+    ops.store_rows(to, row, 0, ops.narrow(own, to.dtype))
 
 
 def gate(ops: Any, task: Array, wait: Wait, *, sums: Sums, to: Input) -> None:

@@ -15,7 +15,7 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float32
+from jaxtyping import Array, Float32
 
 from jaxserve.kernels.layouts import (
     LINE,
@@ -134,11 +134,6 @@ class Product:
         return count_blocks(self.matrix.outputs, self.shares, self.target.sms)
 
     @property
-    def head_start(self) -> int:
-        """Steps that every first task has before its extra ones, and whose weights wait in the ring."""
-        return min(self.matrix.inputs // self._depth // self.shares, self.weights.tiles.shape[0])
-
-    @property
     def _depth(self) -> int:
         """Inputs in a step."""
         return self.weights.tiles.shape[1] * self.weights.tiles.shape[-1] * self.matrix.packing
@@ -219,28 +214,18 @@ class Product:
 
         return self._each_task(block, count, work)
 
-    def load_inputs(self, block: Array, count: Array, await_extra: Callable[[], None] | None = None) -> Array:
-        """With an extra product, `begin_inputs` must come first, and `await_extra` waits for that one's input."""
+    def load_inputs(self, block: Array, count: Array, await_extra: Callable[[], None]) -> Array:
+        def load(share: Array, run: Stretch, step: Array) -> None:
+            copy = functools.partial(run.part._copy_inputs, run.part._first_input(share, step))
+            self._fill(self.inputs, run.first + step, copy)
 
         def work(tile: Array, share: Array, runs: list[Stretch]) -> None:
-            own, *extra = runs
-            self._load_inputs(
-                share, own.first, jnp.where(own.first == count, self.head_start, 0) if extra else 0, own.steps
-            )
-            for part, first, steps in extra:
-                pl.when(steps > 0)(await_extra)
-                part._load_inputs(share, first, 0, steps)
+            for run in runs:
+                if run.part is not self:
+                    pl.when(run.steps > 0)(await_extra)
+                pl.loop(0, run.steps)(functools.partial(load, share, run))
 
         return self._each_task(block, count, work)
-
-    def begin_inputs(self, block: Array, count: Array) -> None:
-        """Gives the workers enough to do while this warpgroup helps to make the extra product's input."""
-        self._load_inputs(block - divide(block, self.shares) * self.shares, count, 0, self.head_start)
-
-    def _load_inputs(self, share: Array, first: Array, start: ArrayLike, stop: ArrayLike) -> None:
-        @pl.loop(start, stop)
-        def _(step: Array) -> None:
-            self._fill(self.inputs, first + step, functools.partial(self._copy_inputs, self._first_input(share, step)))
 
     def _copy_weights(self, tile: Array, first: Array, slot: Array, *, prefetch: bool = False) -> None:
         """A gated tile's rows are 8 of the gate and then the same 8 of the other half, over and over."""
@@ -267,27 +252,29 @@ class Product:
         empty = plgpu.ACC((64, self.inputs.tiles.shape[2]), jnp.float32)
 
         def work(tile: Array, share: Array, runs: list[Stretch]) -> None:
-            def add(run: Stretch, acc: Ref) -> None:
-                pl.loop(0, run.steps)(lambda step: run.part._fold(acc, tile, share, step, run.first + step, worker))
+            def add(runs: list[Stretch], acc: Ref) -> None:
+                for run in runs:
+                    pl.loop(0, run.steps)(functools.partial(run.part._fold, acc, tile, share, run.first, worker))
 
-            def total(run: Stretch, acc: Ref) -> Array:
-                add(run, acc)
+            def total(runs: list[Stretch], acc: Ref) -> Array:
+                add(runs, acc)
                 return acc[...]
 
             scaled, finish = self._prepare(tile, share, worker, runs[0].first)
-            sums = scaled(pl.run_scoped(functools.partial(total, runs[0]), empty))
-            for run in runs[1:]:
-                if self.target.interpret:  # it has no accumulator that starts from a value
-                    sums += pl.run_scoped(functools.partial(total, run), empty)
-                else:
-                    sums = pl.run_state(functools.partial(add, run))(plgpu.ACC.init(sums))
+            # The extra steps must not get the weights' scale.
+            early, late = (runs, []) if self.matrix.scale is None else (runs[:1], runs[1:])
+            sums = scaled(pl.run_scoped(functools.partial(total, early), empty))
+            if late and self.target.interpret:  # it has no accumulator that starts from a value
+                sums += pl.run_scoped(functools.partial(total, late), empty)
+            elif late:
+                sums = pl.run_state(functools.partial(add, late))(plgpu.ACC.init(sums))
             finish(sums)
 
         return self._each_task(block, count, work)
 
-    def _fold(self, acc: Ref, tile: Array, share: Array, step: Array, count: Array, worker: Array) -> None:
+    def _fold(self, acc: Ref, tile: Array, share: Array, first: Array, worker: Array, step: Array) -> None:
         ops, interpret = self.target.ops, self.target.interpret
-        places = [(ring, *ring.place(count)) for ring in self.rings]
+        places = [(ring, *ring.place(first + step)) for ring in self.rings]
         if interpret:  # it has one thread, which plays every part in turn
             self._copy_weights(tile, self._first_input(share, step), places[0][1])
             self._copy_inputs(self._first_input(share, step), places[1][1])

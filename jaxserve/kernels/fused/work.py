@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxserve.kernels.fused import rowwise
 from jaxserve.kernels.fused.rowwise import CUT, Input, Sums
+from jaxserve.kernels.layouts import PIECE
 from jaxserve.kernels.low_rank import LowRank
 from jaxserve.kernels.matrix import Matrix
 from jaxserve.kernels.tiling import Target, aligned
@@ -38,8 +39,11 @@ class Work(abc.ABC):
         self.target, self.tokens, self.dtype = target, tokens, dtype
 
     @abc.abstractmethod
+    def each_task(self, function: Callable[..., Any], count: int, idle: int = 0, **operands: Any) -> None:
+        """Runs a function of `rowwise`. The last `idle` blocks have nothing else to do meanwhile."""
+
     def each_token(self, function: Callable[..., Any], **operands: Any) -> None:
-        """Runs a function of `rowwise`."""
+        self.each_task(function, self.tokens, **operands)
 
     @abc.abstractmethod
     def project(self, matrix: Matrix, x: Input, columns: int = CUT) -> Sums: ...
@@ -70,10 +74,11 @@ class Work(abc.ABC):
         self.each_token(rowwise.quantize, x=x, to=to._replace(unrounded=None))
         return to._replace(unrounded=matrix.low_rank and x)
 
-    def own_runs(self, low_rank: LowRank, sums: Sums) -> Buffer:
+    def own_runs(self, low_rank: LowRank, sums: Sums, idle: int = 0) -> Buffer:
         """The input of the adapters' second matrix, from the product with their first."""
         to = self.buffer(len(low_rank.a))
-        self.each_token(rowwise.keep_own, sums=sums, slots=aligned(low_rank.slots), run=low_rank.run, to=to)
+        operands = {"sums": sums, "slots": aligned(low_rank.slots), "run": low_rank.run, "to": to}
+        self.each_task(rowwise.keep_own, -(-to.shape[0] // PIECE), idle, **operands)
         return to
 
     def launch(self, body: Callable[..., None], name: str, blocks: int, operands: Any, **options: Any) -> None:
