@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterable, Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
@@ -20,9 +21,11 @@ from jaxserve.config import EngineOptions, flag
 from jaxserve.convert import convert
 from jaxserve.engine.async_llm import AsyncLLM
 from jaxserve.errors import CheckpointError, EngineStoppedError, GenerationError, InvalidInputError
+from jaxserve.media import audio, images
 from jaxserve.params import DEFAULTS, SamplingParams
 from jaxserve.request import RequestOutput
 from jaxserve.server import arguments, supervisor
+from jaxserve.server.config_files import read_bytes
 from jaxserve.server.log import log_to_stderr
 from jaxserve.server.options import ServerOptions
 
@@ -33,13 +36,15 @@ bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(bench, name="bench", help="Measure throughput and latency.")
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.", metavar="MODEL")]
+Adapter = Annotated[str | None, typer.Option(help="A PEFT adapter: a folder, a hub name, or one of --lora-modules.")]
+Images = Annotated[list[Path] | None, typer.Option("--image", help="A PNG, JPEG or WebP file. May be repeated.")]
 
 _REPEATED_FLAGS = {
     **dict.fromkeys(
         ("stop_token_ids", "allowed_token_ids", "dry_sequence_breaker_ids", "draft_token_ids"), list[int] | None
     ),
     **dict.fromkeys(("stop", "logit_bias", "bad_words", "bad_words_ids", "dry_sequence_breakers"), list[str] | None),
-    **dict.fromkeys(("logits_processors", "choice"), list[str] | None),
+    **dict.fromkeys(("logits_processors", "choice", "lora_modules"), list[str] | None),
 }
 # What only the whole result can show.
 _JSON_ONLY = ("logprobs", "prompt_logprobs", "prompt_logits", "output_logits", "n")
@@ -103,6 +108,22 @@ def _engine_options(model: str, flags: Mapping[str, Any]) -> EngineOptions:
     else:
         os.environ[_MEMORY_VARIABLES[0]] = str(options.gpu_memory_utilization)
     return options
+
+
+def _with_adapter(adapter: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """An adapter that --lora-modules does not name is named after its path."""
+    named = EngineOptions(model="-", lora_modules=flags["lora_modules"]).lora_modules or {}
+    if adapter is None and named:
+        raise InvalidInputError("--lora-modules needs --adapter, which chooses among them")
+    return flags if adapter is None else flags | {"lora_modules": {adapter: adapter} | named}
+
+
+def _read_images(paths: list[Path] | None) -> list[bytes]:
+    return [read_bytes(path, f"--image {path}", images.MAX_IMAGE_BYTES) for path in paths or ()]
+
+
+def _was_given(context: typer.Context, name: str) -> bool:
+    return (source := context.get_parameter_source(name)) is not None and source.name == "COMMANDLINE"
 
 
 def _sampling_params(flags: Mapping[str, Any], options: EngineOptions) -> SamplingParams:
@@ -219,8 +240,7 @@ def _with_repository(context: typer.Context, model: str | None, flags: dict[str,
     """The model, and the flags with a Triton repository's settings in place of their defaults."""
     from jaxserve.frontends.triton.startup import plan_startup
 
-    sources = {name: context.get_parameter_source(name) for name in _fields(EngineOptions, flags)}
-    given = {name: flags[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+    given = {name: value for name, value in _fields(EngineOptions, flags).items() if _was_given(context, name)}
     startup = plan_startup(flags["model_repository"], model, given)
     for note in startup.notes:
         logger.warning("Model repository: %s", note)
@@ -235,20 +255,45 @@ def _with_repository(context: typer.Context, model: str | None, flags: dict[str,
 
 @_command(_sampling_flags(max_tokens=128), _flags(EngineOptions, without=_SERVER_ONLY))
 def generate(
+    context: typer.Context,
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="The text to continue, with no chat template.", metavar="PROMPT")],
+    text: Annotated[
+        str | None,
+        typer.Argument(help="The text to continue, with no chat template. Optional with --audio.", metavar="PROMPT"),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON, at the end.")] = False,
+    adapter: Adapter = None,
+    image_paths: Images = None,
+    recording: Annotated[Path | None, typer.Option("--audio", help="A WAV, FLAC or MP3 file to transcribe.")] = None,
+    language: Annotated[str | None, typer.Option(help="The recording's language. Default: it is detected.")] = None,
+    decoder_prompt: Annotated[str | None, typer.Option(help="How an encoder-decoder's output starts.")] = None,
     **flags: Any,
 ) -> None:
-    """Continue a prompt."""
-    options = _engine_options(model, flags)
+    """Continue a prompt, or transcribe a recording."""
+    if text is None and recording is None:
+        context.fail("Missing argument 'PROMPT'.")
+    options = _engine_options(model, _with_adapter(adapter, flags))
+    if recording is not None:
+        if image_paths or decoder_prompt is not None or adapter is not None:
+            raise InvalidInputError("--audio cannot be given with --image, --decoder-prompt or --adapter")
+        greedy = {"temperature": 0, "max_tokens": None}
+        flags |= {name: value for name, value in greedy.items() if not _was_given(context, name)}
+        return _transcribe(
+            options, recording, _sampling_params(flags, options), as_json, prompt=text, language=language
+        )
+    if language is not None:
+        raise InvalidInputError("--language needs --audio")
     params = _sampling_params(flags, options)
-    checks.text("prompt", prompt, checks.INT32_MAX)
+    prompt: dict[str, Any] = {"prompt": checks.text("prompt", text, checks.INT32_MAX)}
+    if image_paths:
+        prompt["multi_modal_data"] = {"image": _read_images(image_paths)}
+    if decoder_prompt is not None:
+        prompt = {"encoder_prompt": prompt, "decoder_prompt": decoder_prompt}
     if as_json:
         from jaxserve.engine.llm import LLM
 
         with LLM(**vars(options)) as batch:
-            (result,) = batch.generate([prompt], params)
+            (result,) = batch.generate([prompt], params, adapter=adapter)
         print(json.dumps(dataclasses.asdict(result), default=lambda logits: logits.tolist()))
         if result.outputs[0].finish_reason == "error":  # its cause is in the log
             raise typer.Exit(1)
@@ -256,24 +301,37 @@ def generate(
         raise InvalidInputError(f"{flag(asked[0])} needs --json")
     else:
         with _streaming(options) as (llm, runner):
-            runner.run(_show(llm.generate(prompt, params)))
+            runner.run(_show(llm.generate(prompt, params, adapter=adapter)))
+
+
+def _transcribe(options: EngineOptions, path: Path, params: SamplingParams, as_json: bool, **settings: Any) -> None:
+    if asked := [name for name in _JSON_ONLY if getattr(params, name) != DEFAULTS[name]]:
+        raise InvalidInputError(f"{flag(asked[0])} cannot be given with --audio")
+    recording = read_bytes(path, f"--audio {path}", audio.MAX_BYTES)
+    with _streaming(options) as (llm, runner):
+        result = runner.run(llm.transcribe(recording, params, **settings))
+        print(json.dumps(dataclasses.asdict(result)) if as_json else result.text, flush=True)
 
 
 @_command(_sampling_flags(*_JSON_ONLY, max_tokens=1024), _flags(EngineOptions, without=_SERVER_ONLY))
 def chat(
     model: Model,
     system_prompt: Annotated[str | None, typer.Option(help="The conversation's system message.")] = None,
+    adapter: Adapter = None,
+    image_paths: Images = None,
     **flags: Any,
 ) -> None:
-    """Talk to a model, a line at a time. Ctrl-D ends."""
-    options = _engine_options(model, flags)
+    """Talk to a model, a line at a time. Ctrl-D ends. Images go with the first line."""
+    options = _engine_options(model, _with_adapter(adapter, flags))
+    shown = [{"type": "image", "image": file} for file in _read_images(image_paths)]
     params = _sampling_params(flags, options)
-    history = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+    history: list[dict[str, Any]] = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
     with _streaming(options) as (llm, runner):
         for line in _typed_lines():
-            asked = [*history, {"role": "user", "content": line}]
+            asked = [*history, {"role": "user", "content": [*shown, {"type": "text", "text": line}] if shown else line}]
             try:
-                history = [*asked, {"role": "assistant", "content": runner.run(_show(llm.chat(asked, params)))}]
+                reply = runner.run(_show(llm.chat(asked, params, adapter=adapter)))
+                history, shown = [*asked, {"role": "assistant", "content": reply}], []
             except InvalidInputError as error:
                 if not sys.stdin.isatty():
                     raise

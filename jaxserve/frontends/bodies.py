@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import contextlib
+import string
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -21,6 +22,7 @@ PATIENCE_SECONDS = 60  # with a client that sends no more of its body, or takes 
 SERVING = web.AppKey("serving", Serving)
 _BODY = web.RequestKey("body", bytes)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
 _LEVEL_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _PIECE = 1 << 16
 # Clients that use `str.splitlines` would cut an event at these.
@@ -36,11 +38,17 @@ def _plain(value: Any) -> Any:
 encode = msgspec.json.Encoder(enc_hook=_plain).encode  # NaN and the infinities become null
 
 
-async def read_body(request: web.Request) -> bytes:
-    """The body, decompressed. It may be asked for again."""
+async def read_body(request: web.Request, *, media: bool = False) -> bytes:
+    """The body, decompressed. It may be asked for again.
+
+    With `media` there is room for those too, in base64. The caller holds each part to its limit with `check_size`.
+    """
+    most, body = request.client_max_size, bytearray()
+    message = f"the request's body is too large: max_request_bytes is {most}"
+    if media and (more := request.app[SERVING].media_bytes):
+        most, message = most + more * 4 // 3, f"{message}, and max_media_bytes is {more}"
+    refusal = TooLargeError(message)
     if _BODY not in request:
-        most, body = request.client_max_size, bytearray()
-        refusal = TooLargeError(f"the request's body is too large: max_request_bytes is {most}")
         if (request.content_length or 0) > most:
             raise refusal
         try:
@@ -54,7 +62,16 @@ async def read_body(request: web.Request) -> bytes:
         except (web.RequestPayloadError, HttpProcessingError):
             raise MalformedError("the request's body is cut short, or is not encoded as its headers say") from None
         request[_BODY] = bytes(body)
+    if len(request[_BODY]) > most:
+        raise refusal
     return request[_BODY]
+
+
+async def read_media_json(request: web.Request) -> bytes:
+    """Like `read_body` with `media`, for JSON that has them in base64. It is no more work to parse than any other."""
+    if len(raw := await read_body(request, media=True)) > request.client_max_size:
+        request.app[SERVING].check_size(len(raw.translate(None, _BASE64)))
+    return raw
 
 
 def decode(raw: bytes, kind: Any = Any) -> Any:

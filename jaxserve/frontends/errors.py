@@ -20,7 +20,7 @@ class MalformedError(InvalidInputError):
 
 
 class TooLargeError(InvalidInputError):
-    """A body is past `max_request_bytes`."""
+    """A body is past `max_request_bytes` or `max_media_bytes`."""
 
 
 class NotFoundError(InvalidInputError):

@@ -123,7 +123,7 @@ class HttpServer:
 
 
 async def _claimant(routes: list[_Route], request: web.Request) -> _Route:
-    raw = await bodies.read_body(request)
+    raw = await bodies.read_media_json(request)
     try:
         keys = bodies.decode(raw, dict[str, msgspec.Raw]).keys()
     except MalformedError:  # the last route says so in its own way

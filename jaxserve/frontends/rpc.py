@@ -11,7 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from jaxserve import checks
-from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
+from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError, UnknownAdapterError
 from jaxserve.frontends.errors import (
     MalformedError,
     NotFoundError,
@@ -33,6 +33,7 @@ _FAREWELL_SECONDS = 1.0  # for the last statuses to reach their callers
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     InvalidInputError: grpc.StatusCode.INVALID_ARGUMENT,
     NotFoundError: grpc.StatusCode.NOT_FOUND,
+    UnknownAdapterError: grpc.StatusCode.NOT_FOUND,
     UnsupportedError: grpc.StatusCode.UNIMPLEMENTED,
     UnauthorizedError: grpc.StatusCode.UNAUTHENTICATED,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -53,6 +54,7 @@ class Method:
     request: type[Message]
     shape: Literal["unary_unary", "unary_stream", "stream_stream"] = "unary_unary"
     probe: bool = False
+    media: bool = False  # there is room for those too, and the handler calls `Serving.check_size`
 
 
 class RpcServer:
@@ -64,10 +66,11 @@ class RpcServer:
         self._reflected = [health.SERVICE_NAME, reflection.SERVICE_NAME]
         self._refusing: asyncio.Task[None] | None = None  # gRPC's own drain, which `stop` cuts short
         self._health = health.aio.HealthServicer()
+        most = serving.options.max_request_bytes + serving.options.max_media_bytes
         self._server = grpc.aio.server(
             options=[
                 ("grpc.so_reuseport", 1),
-                ("grpc.max_receive_message_length", max(_MAX_TRANSPORT_BYTES, serving.options.max_request_bytes)),
+                ("grpc.max_receive_message_length", min(max(_MAX_TRANSPORT_BYTES, most), checks.INT32_MAX)),
                 ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
                 ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
             ]
@@ -114,15 +117,18 @@ class RpcServer:
         """Wraps a method from bytes to bytes: gRPC would report a fault in its own parsing as the server's."""
         serving, most = self._serving, self._serving.options.max_request_bytes
 
+        def read(raw: bytes) -> Message:
+            return parse(method.request, raw, most, serving.media_bytes if method.media else 0)
+
         async def parsed(messages: AsyncIterator[bytes]) -> AsyncIterator[Message]:
             async for raw in messages:
-                yield parse(method.request, raw, most)
+                yield read(raw)
 
         async def handle(raw: Any, context: Context) -> bytes | None:
             try:
                 if not method.probe:
                     serving.admit(_authorization(context))
-                request = parsed(raw) if method.shape == "stream_stream" else parse(method.request, raw, most)
+                request = parsed(raw) if method.shape == "stream_stream" else read(raw)
                 response = await method.handler(request, context)
                 return None if response is None else response.SerializeToString()
             except grpc.aio.AbortError:
@@ -156,13 +162,14 @@ async def abort(context: Context, error: Exception) -> None:
     await context.abort(by_kind(_CODES, error), str(error)[:_MAX_DETAIL_LENGTH])
 
 
-def parse(kind: type[Message], raw: bytes, max_request_bytes: int) -> Message:
-    if len(raw) > max_request_bytes:
+def parse(kind: type[Message], raw: bytes, max_request_bytes: int, media_bytes: int = 0) -> Message:
+    if len(raw) > max_request_bytes + media_bytes:
         unbounded = [
             field.name for field in kind.DESCRIPTOR.fields if not field.has_presence and field.default_value != 0
         ]
         raise TooLargeError(
             f"the request has {len(raw)} bytes, but max_request_bytes is {max_request_bytes}"
+            + (f", and max_media_bytes is {media_bytes}" if media_bytes else "")
             + (f": shorten {' or '.join(unbounded)}" if unbounded else "")
         )
     try:

@@ -3,13 +3,14 @@
 import asyncio
 import hashlib
 import hmac
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from jaxserve.config import EngineOptions
+from jaxserve.config import EngineInfo, EngineOptions
 from jaxserve.engine.client import EngineClient
 from jaxserve.errors import EngineStoppedError
-from jaxserve.frontends.errors import UnauthorizedError, presentable
+from jaxserve.frontends.errors import TooLargeError, UnauthorizedError, presentable
+from jaxserve.media.fetch import Fetcher
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.server.options import ServerOptions
 from jaxserve.text.tokenizer import Tokenizer
@@ -23,7 +24,11 @@ class Serving:
     ) -> None:
         self.options, self.engine_options, self.tokenizer, self.metrics = options, engine_options, tokenizer, metrics
         self.model_names = options.served_model_name or [engine_options.model]  # replies give the first
+        self.fetcher = Fetcher(
+            options.allowed_media_domains or (), options.allowed_local_media_path, options.max_media_bytes
+        )
         self.stopping = asyncio.Event()
+        self.when_loaded: list[Callable[[EngineInfo], None]] = []
         self._client: EngineClient | None = None
         self._refusal: str | None = "the model is loading"
         self._keys = [_digest(key) for key in options.api_key or ()]
@@ -40,7 +45,24 @@ class Serving:
         """False while the model loads, and again from the start of a drain."""
         return self._refusal is None
 
+    @property
+    def media_bytes(self) -> int:
+        """What a request may bring beyond `max_request_bytes`: nothing, unless the engine has a use for it."""
+        info = self.client.info
+        has_files = info.encoder is not None and not info.encoder.ragged
+        takes = has_files or info.max_prompt_embedding_table_size or info.max_loras
+        return self.options.max_media_bytes if takes else 0
+
+    def check_size(self, text: int, media: int = 0) -> None:
+        """Of a request that had room for media: its bytes that are not media, and those that are."""
+        if text > (most := self.options.max_request_bytes):
+            raise TooLargeError(f"the request is too large without its media: max_request_bytes is {most}")
+        if media > (most := self.options.max_media_bytes):
+            raise TooLargeError(f"the request's media are too large: max_media_bytes is {most}")
+
     def begin(self, client: EngineClient) -> None:
+        for hook in self.when_loaded:
+            hook(client.info)
         self._client, self._refusal = client, None
 
     def check_ready(self) -> None:

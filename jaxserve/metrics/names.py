@@ -67,6 +67,14 @@ def _vllm(page: Page, metrics: Recorder, load: Load) -> None:
         "num_gpu_blocks": stats.total_pages,
     }
     page.gauge("vllm:cache_config_info", "The cache's settings.", 1, settings)
+    if load.info.max_loras:
+        adapters = {
+            "max_lora": load.info.max_loras,
+            "running_lora_adapters": ",".join(stats.running_adapters),
+            "waiting_lora_adapters": ",".join(stats.waiting_adapters),
+        }
+        # Routers take the series with the highest value for the newest.
+        page.gauge("vllm:lora_requests_info", "The adapters that requests use, and the time.", time.time(), adapters)
     prompt_tokens = metrics.prompt_tokens.read()
     for name, meaning, count in (
         ("prompt_tokens", "Prompt tokens, cached ones too.", prompt_tokens),

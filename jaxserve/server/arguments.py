@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxserve import checks
 from jaxserve.config import EngineOptions
@@ -29,6 +29,7 @@ type Kind = Literal["switch", "value", "list"]
 type Flags = dict[str, list[str]]  # by name with no two dashes; a switch has "true" or "false"
 
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
+_MEDIA_LIMITS = "limit-mm-per-prompt"
 _CONVERTED: dict[str, Kind] = {
     "config": "value",
     MODEL: "value",
@@ -36,6 +37,7 @@ _CONVERTED: dict[str, Kind] = {
     "cuda-memory-fraction": "value",
     "num-gpu-blocks-override": "value",
     "disable-custom-kernels": "switch",
+    **dict.fromkeys((_MEDIA_LIMITS, *(f"{_MEDIA_LIMITS}.{kind}" for kind in ("image", "video", "audio"))), "value"),
 }
 _TOKEN_COUNTS = ("max-model-len", "max-num-batched-tokens")
 
@@ -92,6 +94,8 @@ class _Reader:
             "cuda-memory-fraction": "gpu-memory-utilization",
             "disable-custom-kernels": "attention-backend",
         }
+        if name.startswith(_MEDIA_LIMITS):
+            return "max-num-images"
         return name if name in self._own else (RENAMED | converted).get(name, name)
 
     def command_line(self, words: deque[str]) -> tuple[Flags, list[str]]:
@@ -137,7 +141,7 @@ class _Reader:
         """Raises for what cannot be done, and names `source`."""
         kind, target = self._kind(name), self.target(name)
         if kind == "list":
-            flags.setdefault(target, []).extend(item for value in values for item in _items(target, value))
+            flags.setdefault(target, []).extend(item for value in values for item in _items(name, value, source))
             return
         if len(values) != 1:
             raise InvalidInputError(f"{source} takes one value")
@@ -173,6 +177,9 @@ def _converted(name: str, target: str, value: str, source: str) -> str | None:
         return str(_number(source, value, float) * EngineOptions.gpu_memory_utilization)
     if name == "disable-custom-kernels":
         return "xla" if value == "true" else None
+    if name.startswith(_MEDIA_LIMITS):
+        kind = name.partition(".")[2]
+        return _most_images(f"{kind}={value}" if kind else value, source)
     if target == "max-model-len" and value in ("auto", "-1"):
         return None
     if target in _TOKEN_COUNTS and (short := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kKmM])", value)):
@@ -187,8 +194,40 @@ def _number[T](source: str, value: str, kind: type[T]) -> T:
         checks.refuse(source, "an integer" if kind is int else "a number", value)
 
 
-def _items(name: str, value: str) -> list[str]:
-    """vLLM takes the CORS lists as JSON."""
+def _most_images(value: str, source: str) -> str | None:
+    """From JSON, or the older image=4,video=0. A prompt never has a video, or more than one audio."""
+    limits = _json_object(value) or dict(entry.strip().partition("=")[::2] for entry in value.split(","))
+    counts = {kind: str(n["count"] if isinstance(n, dict) and [*n] == ["count"] else n) for kind, n in limits.items()}
+    images = counts.pop("image", None)
+    if counts.items() - {("video", "0"), ("audio", "0"), ("audio", "1")} or not (images is None or images.isdecimal()):
+        checks.refuse(source, 'a count of images, as {"image": 4}, with no video and at most one audio', value)
+    return images
+
+
+def _json_object(value: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(value), dict):
+            return found
+    return {}
+
+
+def _tgi_adapter(entry: str, source: str) -> str:
+    """From ID or NAME=PATH, and perhaps @REVISION."""
+    entry, _, revision = entry.strip().partition("@")
+    if revision not in ("", "main"):
+        raise InvalidInputError(
+            f"{source} names the revision {revision!r}, which is not supported: fetch it with `hf download`, and give "
+            "NAME=PATH"
+        )
+    return entry if "=" in entry else f"{entry}={entry}"
+
+
+def _items(name: str, value: str, source: str) -> list[str]:
+    """vLLM takes the CORS lists as JSON, TGI has commas between its adapters, and a file may map names to paths."""
+    if name == "lora-adapters":
+        return [_tgi_adapter(entry, source) for entry in value.split(",") if entry.strip()]
+    if name == "lora-modules" and (paths := _json_object(value)) and not paths.keys() & {"name", "path"}:
+        return [json.dumps({"name": adapter, "path": path}) for adapter, path in paths.items()]
     if not (name.startswith("allowed-") and value.startswith("[")):
         return [value]
     with contextlib.suppress(ValueError, RecursionError):

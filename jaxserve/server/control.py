@@ -14,7 +14,9 @@ from typing import NoReturn
 import msgspec
 
 from jaxserve.config import EngineInfo, EngineOptions
-from jaxserve.engine.loop import Failed, Link, Message, describe
+from jaxserve.engine.link import Link, Message
+from jaxserve.engine.loop import describe
+from jaxserve.engine.messages import Failed
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.server.log import log_to_stderr
 from jaxserve.server.options import ServerOptions

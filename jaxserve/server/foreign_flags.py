@@ -17,6 +17,7 @@ RENAMED = {
     "graceful-termination-timeout": "drain-timeout",
     "-g": "drain-timeout",
     "quantize": "quantization",
+    "lora-adapters": "lora-modules",
     "max-input-length": "max-input-tokens",
     "max-total-tokens": "max-model-len",
     "max-batch-prefill-tokens": "max-num-batched-tokens",
@@ -39,6 +40,7 @@ RESPELT = {("quantization", "eetq"): "int8", ("kv-cache-dtype", "fp8_e4m3fn"): "
 ALWAYS_ON = (
     *("enable-chunked-prefill", "async-scheduling", "no-enforce-eager", "no-trust-remote-code", "disable-fastapi-docs"),
     *("disable-log-requests", "no-enable-log-requests", "disable-uvicorn-access-log", "enable-prefill-logprobs"),
+    "no-enable-lora",
 )
 ALWAYS_SO = {
     **dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"), ("1",)),
@@ -46,6 +48,7 @@ ALWAYS_SO = {
     **dict.fromkeys(("swap-space", "cpu-offload-gb"), ("0",)),
     **dict.fromkeys(("runner", "task"), ("auto", "generate")),
     **dict.fromkeys(("tokenizer-mode", "chat-template-content-format", "guided-decoding-backend"), ("auto",)),
+    "lora-dtype": ("auto",),
     "scheduling-policy": ("fcfs", "priority"),
     "sharded": ("false",),
     "usage-stats": ("off",),
@@ -77,7 +80,10 @@ _ADVICE = {
         "*all-reduce worker-* headless *eplb* all2all-* expert-* enable-dbo dbo-* *nccl* cp-* dcp-* "
         "dp-* pp-* *-ep *-ep-* *-sp *scale-out *distributed-* headless-* ubatch-* *sharded-sampling *fault-tolerance*"
     ),
-    "merge the adapter into the model's weights, and serve that": "*lora* *prompt-adapter*",
+    "--lora-modules, --max-loras, --max-lora-rank, --max-cpu-loras and --allowed-lora-path set up adapters": "*lora*",
+    "give --max-prompt-embedding-table-size, and send soft prompts over gRPC or to Triton's routes": (
+        "*prompt-adapter* *prompt-embeds *mm-embeds"
+    ),
     "give --speculative-config, with a method and num_speculative_tokens": (
         "speculative-* num-speculative-* ngram-* spec-* num-lookahead-slots *-spec-decoding typical-acceptance-*"
     ),
@@ -97,7 +103,9 @@ _ADVICE = {
         "swap-space kv-* *kv-scales *kv-cache-manager *mamba* prefix-* pinned-memory-* cuda-memory-pool-* "
         "*-kv-* device-memory-* swa-*"
     ),
-    "the weights stay on the card; --quantization makes them smaller": "*offload* *sleep-* *cumem* weight-transfer-*",
+    "--gpu-weights-percent streams some weights from the host, and --quantization makes them smaller": (
+        "*offload* *sleep-* *cumem* weight-transfer-*"
+    ),
     "--attention-backend chooses the kernels": (
         "attention-* *cascade-attn override-attention-* *flashinfer* moe-* kernel-* *kernel ir-op-* linear-backend "
         "*-prefill-backend *-decode-backend *-topk-backend performance-mode"
@@ -123,10 +131,12 @@ _ADVICE = {
     "--load-format, --revision and --download-dir say how weights are loaded": (
         "model-loader-* safetensors-* ignore-patterns pt-load-* *tqdm* code-revision shuffle-* checkpoint-*"
     ),
-    "only text generation with Llama models is served": (
-        "runner task convert *pooler* *-mm-* mm-* *-media-* media-* video-* *prompt-embeds io-processor-* ec-* "
-        "language-model-only launch-kobold-api encoder-* diffusion-* engram-* *replayssm* *experts *late-interaction "
-        "model-class-* image-* anthropic-* cohere-*"
+    "images are prepared as the checkpoint says; --max-num-images and --max-media-bytes bound them": (
+        "*-mm-* mm-* *-media-* media-* image-* encoder-* language-model-only"
+    ),
+    "text is generated from text, images or speech, and nothing else is served": (
+        "runner task convert *pooler* video-* io-processor-* ec-* launch-kobold-api diffusion-* engram-* *replayssm* "
+        "*experts *late-interaction model-class-* anthropic-* cohere-*"
     ),
     "there are no traces; scrape /metrics": (
         "otlp-* *-traces *trace-* *tracing *-metrics* metrics-* profiler-* *load-tracking *histogram-* jit-monitor-*"

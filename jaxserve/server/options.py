@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from jaxserve import checks
-from jaxserve.config import option
+from jaxserve.config import flag, option
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.openai.options import OpenAIOptions
 from jaxserve.frontends.tgi.options import TgiOptions
@@ -28,7 +28,10 @@ class ServerOptions(OpenAIOptions, TgiOptions):
     model_repository: str | None = option(None, "A Triton repository to take the models' names and settings from.")
     chat_template: str | None = option(None, "A Jinja file, or a template itself, in place of the tokenizer's.")
     max_logprobs: int = option(MAX_LOGPROBS, "Most alternatives that a request may ask for at a position.")
-    max_request_bytes: int = option(4 << 20, "The largest HTTP body or gRPC message.")
+    max_request_bytes: int = option(4 << 20, "The largest HTTP body or gRPC message, less its media.")
+    max_media_bytes: int = option(32 << 20, "Most bytes of a request's images, audio and tensors together.")
+    allowed_media_domains: list[str] | None = option(None, "The hosts that images may be fetched from. Default: none.")
+    allowed_local_media_path: str | None = option(None, "A folder whose images requests may name by file:// URLs.")
     max_concurrent_requests: int | None = option(None, "Most requests, running or waiting. More are refused.")
     api_key: list[str] | None = option(None, "Keys, one of which every call must bear.")
     ssl_certfile: str | None = option(None, "A PEM certificate chain, for TLS on the HTTP and gRPC ports.")
@@ -53,6 +56,10 @@ class ServerOptions(OpenAIOptions, TgiOptions):
         checks.number("log_stats_interval", self.log_stats_interval, 0, 86400, above_low=True)
         checks.integer("max_logprobs", self.max_logprobs, 0, MAX_LOGPROBS)
         checks.integer("max_request_bytes", self.max_request_bytes, 1)
+        checks.integer("max_media_bytes", self.max_media_bytes, 1, 1 << 30)
+        for name in ("allowed_local_media_path", "allowed_lora_path"):
+            if (folder := getattr(self, name)) is not None and not os.path.isdir(folder):
+                checks.refuse(flag(name), "a folder", folder)
         if self.max_concurrent_requests is not None:
             checks.integer("max_concurrent_requests", self.max_concurrent_requests, 1)
         if self.api_server_count is not None:

@@ -15,7 +15,8 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from jaxserve.config import EngineOptions
-from jaxserve.engine.loop import Failed, Link
+from jaxserve.engine.link import Link
+from jaxserve.engine.messages import Failed
 from jaxserve.errors import EngineStoppedError
 from jaxserve.metrics.table import Table
 from jaxserve.server import ports

@@ -17,28 +17,42 @@ EARLY_STOPPING_TRUE: EarlyStopping
 EARLY_STOPPING_NEVER: EarlyStopping
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "prompt_token_ids", "messages", "sampling_params", "priority", "cache_salt")
+    __slots__ = ("prompt", "prompt_token_ids", "messages", "sampling_params", "priority", "cache_salt", "adapter", "images", "audio", "decoder_prompt", "decoder_prompt_token_ids", "prompt_embedding_table")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_PARAMS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    AUDIO_FIELD_NUMBER: _ClassVar[int]
+    DECODER_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    DECODER_PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_EMBEDDING_TABLE_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     sampling_params: SamplingParams
     priority: int
     cache_salt: str
-    def __init__(self, prompt: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    adapter: str
+    images: _containers.RepeatedScalarFieldContainer[bytes]
+    audio: bytes
+    decoder_prompt: str
+    decoder_prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    prompt_embedding_table: bytes
+    def __init__(self, prompt: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[bytes]] = ..., audio: _Optional[bytes] = ..., decoder_prompt: _Optional[str] = ..., decoder_prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_embedding_table: _Optional[bytes] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content")
+    __slots__ = ("role", "content", "images")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
+    images: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., images: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
     __slots__ = ("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "logprobs", "truncate_prompt_tokens", "truncation_side", "prompt_logprobs", "logprobs_mode", "prompt_logits", "output_logits", "n", "best_of", "use_beam_search", "length_penalty", "early_stopping", "beam_search_diversity_rate", "allowed_token_ids", "bad_words", "bad_words_ids", "no_repeat_ngram_size", "penalty_mode", "watermark", "watermark_gamma", "watermark_delta", "watermark_key", "dry_multiplier", "dry_base", "dry_allowed_length", "dry_sequence_breakers", "dry_sequence_breaker_ids", "dry_range", "dry_max_ngram", "dry_max_occurrences", "dry_early_exit_match_len", "logits_processors", "dynatemp_min", "dynatemp_max", "dynatemp_exponent", "temperature_last", "nsigma", "top_p_decay", "top_p_min", "top_p_reset_id", "top_a", "min_p_last", "tfs", "eta_cutoff", "epsilon_cutoff", "typical_p", "smoothing_factor", "smoothing_curve", "xtc_threshold", "xtc_probability", "skew", "mirostat_mode", "mirostat_tau", "mirostat_eta", "json_schema", "json_object", "regex", "choice", "grammar", "draft_token_ids", "draft_logits")
@@ -219,18 +233,20 @@ class TokenIds(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("outputs", "num_prompt_tokens", "num_cached_tokens", "prompt_logprobs", "prompt_logits")
+    __slots__ = ("outputs", "num_prompt_tokens", "num_cached_tokens", "prompt_logprobs", "prompt_logits", "num_encoder_prompt_tokens")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     NUM_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NUM_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    NUM_ENCODER_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[CompletionOutput]
     num_prompt_tokens: int
     num_cached_tokens: int
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[PositionLogprobs]
     prompt_logits: bytes
-    def __init__(self, outputs: _Optional[_Iterable[_Union[CompletionOutput, _Mapping]]] = ..., num_prompt_tokens: _Optional[int] = ..., num_cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ..., prompt_logits: _Optional[bytes] = ...) -> None: ...
+    num_encoder_prompt_tokens: int
+    def __init__(self, outputs: _Optional[_Iterable[_Union[CompletionOutput, _Mapping]]] = ..., num_prompt_tokens: _Optional[int] = ..., num_cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ..., prompt_logits: _Optional[bytes] = ..., num_encoder_prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class CompletionOutput(_message.Message):
     __slots__ = ("index", "text", "token_ids", "logprobs", "cumulative_logprob", "finish_reason", "stop_string", "stop_token_id", "logits", "num_draft_tokens", "num_accepted_tokens")
@@ -282,16 +298,18 @@ class Logprob(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., rank: _Optional[int] = ..., decoded_token: _Optional[str] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
-    __slots__ = ("prompt", "messages", "add_special_tokens", "add_generation_prompt")
+    __slots__ = ("prompt", "messages", "add_special_tokens", "add_generation_prompt", "images")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     add_special_tokens: bool
     add_generation_prompt: bool
-    def __init__(self, prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., add_special_tokens: _Optional[bool] = ..., add_generation_prompt: _Optional[bool] = ...) -> None: ...
+    images: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., add_special_tokens: _Optional[bool] = ..., add_generation_prompt: _Optional[bool] = ..., images: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class TokenizeResponse(_message.Message):
     __slots__ = ("token_ids",)
@@ -318,7 +336,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("version", "model", "dtype", "device", "attention", "vocab_size", "eos_token_ids", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens", "max_queued_requests", "max_buffered_tokens", "max_request_bytes", "stats", "quantization", "logits_processors", "speculative_method", "max_draft_tokens")
+    __slots__ = ("version", "model", "dtype", "device", "attention", "vocab_size", "eos_token_ids", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens", "max_queued_requests", "max_buffered_tokens", "max_request_bytes", "stats", "quantization", "logits_processors", "speculative_method", "max_draft_tokens", "adapters", "max_loras", "max_lora_rank", "encoder", "max_num_images", "max_prompt_embedding_table_size", "hidden_size", "max_media_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -339,6 +357,14 @@ class InfoResponse(_message.Message):
     LOGITS_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     SPECULATIVE_METHOD_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORA_RANK_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    MAX_PROMPT_EMBEDDING_TABLE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_MEDIA_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: str
     model: str
     dtype: str
@@ -359,7 +385,15 @@ class InfoResponse(_message.Message):
     logits_processors: _containers.RepeatedScalarFieldContainer[str]
     speculative_method: str
     max_draft_tokens: int
-    def __init__(self, version: _Optional[str] = ..., model: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_buffered_tokens: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., quantization: _Optional[str] = ..., logits_processors: _Optional[_Iterable[str]] = ..., speculative_method: _Optional[str] = ..., max_draft_tokens: _Optional[int] = ...) -> None: ...
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    max_loras: int
+    max_lora_rank: int
+    encoder: str
+    max_num_images: int
+    max_prompt_embedding_table_size: int
+    hidden_size: int
+    max_media_bytes: int
+    def __init__(self, version: _Optional[str] = ..., model: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_buffered_tokens: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., quantization: _Optional[str] = ..., logits_processors: _Optional[_Iterable[str]] = ..., speculative_method: _Optional[str] = ..., max_draft_tokens: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., encoder: _Optional[str] = ..., max_num_images: _Optional[int] = ..., max_prompt_embedding_table_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., max_media_bytes: _Optional[int] = ...) -> None: ...
 
 class EngineStats(_message.Message):
     __slots__ = ("running_requests", "waiting_requests", "free_pages", "total_pages", "preemptions", "compiles_since_ready", "draft_steps", "draft_tokens", "accepted_tokens")

@@ -47,6 +47,25 @@ def test_a_command_line_of_vllm(serve):
     has(serve("--api-key k m"), model="m", api_key=["k"])
 
 
+def test_adapters_are_named_as_each_server_names_them(serve, tmp_path):
+    wanted = {"lora_modules": {"a": "x/y", "b": "/z"}, "enable_lora": True}
+    has(serve('m --enable-lora --lora-modules a=x/y {"name":"b","path":"/z"} --max-loras 2'), **wanted, max_loras=2)
+    has(serve("m --lora-adapters a=x/y,b=/z"), **wanted)
+    has(serve("m", LORA_ADAPTERS="x/y@main, b=/z"), lora_modules={"x/y": "x/y", "b": "/z"})
+    has(serve("m --lora-modules a=x/y b=/z", LORA_ADAPTERS="c"), **wanted)
+    for text in ("lora-modules: [a=x/y, {name: b, path: /z}]", "lora_modules: {a: x/y, b: /z}"):
+        (tmp_path / "c.yaml").write_text(text)
+        has(serve("m --config", tmp_path / "c.yaml"), **wanted)
+
+
+def test_the_limit_of_images_is_taken_in_each_of_vllms_forms(serve, tmp_path):
+    (tmp_path / "c.yaml").write_text("limit-mm-per-prompt:\n  image: 3\n  video: 0")
+    forms = (' {"image":3}', ' {"image":{"count":3},"audio":0}', " image=3,video=0", ".image 3", ".image=3")
+    for line in (*(f"--limit-mm-per-prompt{form}" for form in forms), f"--config {tmp_path}/c.yaml"):
+        has(serve(f"m {line} --limit-mm-per-prompt.video 0"), max_num_images=3)
+    has(serve('m --limit-mm-per-prompt {"audio":1} --quantize awq'), max_num_images=None, quantization="awq")
+
+
 TGI = {
     "model-id": "m",
     "hostname": "0.0.0.0",
@@ -113,14 +132,23 @@ def test_a_bad_file_is_named(serve, tmp_path, text, named):
         ("--tensor-parallel-size 2", "--tensor-parallel-size 2 is not supported: .* one for each card"),
         ("--enforce-eager", "--enforce-eager is not supported: .*--compile-cache-dir"),
         ("--no-enable-chunked-prefill", "--max-num-batched-tokens"),
-        ("--lora-modules a=b c=d", "merge the adapter"),
+        ("--fully-sharded-loras", "--lora-modules"),
+        ("--lora-modules a", "NAME=PATH"),
+        ("--lora-adapters a/b@v2", "--lora-adapters names the revision 'v2'"),
+        ("--limit-mm-per-prompt image=2,video=1", "no video"),
+        ('--limit-mm-per-prompt {"image":{"count":1,"width":9}}', "a count of images"),
+        ("--limit-mm-per-prompt 4", "a count of images"),
+        ("--mm-processor-kwargs {}", "--max-num-images"),
+        ("--enable-prompt-embeds", "--max-prompt-embedding-table-size"),
+        ("--cpu-offload-gb 4", "--gpu-weights-percent"),
+        ("--allowed-local-media-path no-such-folder", "must be a folder"),
         ("--use-v2-block-manager", "--max-num-batched-tokens"),
         ("--quant-llm-fp-bits 6", "--quantization"),
         ("--seed 0", "each request a seed"),
         ("--swap-space 4", "--kv-cache-tokens"),
         ("--waiting-served-ratio 1.2", "--max-num-batched-tokens"),
         ("--otlp-endpoint x", "/metrics"),
-        ("--quantize awq", "int4_g128"),
+        ("--quantize bitsandbytes", "int4_g128"),
         ("--speculate many", "--speculate must be an integer"),
         ("--max-logprobs 21", "from 0 to 20"),
         ("--allowed-origins []", "JSON list"),

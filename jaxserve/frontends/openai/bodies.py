@@ -13,7 +13,7 @@ type Json = dict[str, Any]  # of a reply
 # Fields of vLLM, Aphrodite and OpenAI that would change the answer, with what to do without them.
 _UNSUPPORTED = {
     "suffix": "no supported model fills in the middle",
-    "prompt_embeds": "send text or token ids",
+    "prompt_embeds": "it is a pickle, which can run code. gRPC takes a prompt_embedding_table",
     "sampler_priority": "temperature_last and min_p_last are the steps that can move",
     "repetition_detection": "use dry_multiplier or no_repeat_ngram_size",
     "custom_token_bans": "use bad_words_ids or logit_bias",
@@ -24,7 +24,8 @@ _UNSUPPORTED = {
     "kv_transfer_params": "prefill and decode run in one server",
     "vllm_xargs": "logits_processors takes an argument for each processor",
     "aphrodite_xargs": "logits_processors takes an argument for each processor",
-    "mm_processor_kwargs": "messages are text",
+    "mm_processor_kwargs": "images are prepared as the checkpoint's processor says",
+    "media_io_kwargs": "images are read as a viewer shows them, on white",
     "audio": "replies are text",
     "functions": "use tools",
     "function_call": "use tool_choice",
@@ -76,7 +77,7 @@ class Conversation(msgspec.Struct, kw_only=True):
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    add_special_tokens: bool = False
+    add_special_tokens: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
@@ -102,8 +103,17 @@ class Detokenize(msgspec.Struct, kw_only=True):
     tokens: list[int]
 
 
+class UnloadAdapter(msgspec.Struct, kw_only=True):
+    lora_name: str
+
+
+class LoadAdapter(UnloadAdapter, kw_only=True):
+    lora_path: str
+    load_inplace: bool = False
+
+
 FIELDS = {
-    *(name for kind in (Completion, Conversation, Chat, Detokenize) for name in kind.__struct_fields__),
+    *(name for kind in (Completion, Conversation, Chat, Detokenize, LoadAdapter) for name in kind.__struct_fields__),
     *("model", "response_format", "structured_outputs", *DEFAULTS, *_UNSUPPORTED),
 }
 

@@ -17,7 +17,7 @@ from jaxserve.frontends.errors import in_callers_terms
 from jaxserve.frontends.openai import conversation, guides, logprobs
 from jaxserve.frontends.openai.bodies import Body, Chat, Conversation, Json, Tool, read
 from jaxserve.frontends.openai.guides import Guide
-from jaxserve.frontends.openai.replies import Reply
+from jaxserve.frontends.openai.replies import Reply, prompt_ids
 from jaxserve.frontends.openai.service import Service
 from jaxserve.params import MAX_LOGPROBS, SamplingParams
 from jaxserve.request import CompletionOutput, RequestOutput
@@ -40,11 +40,13 @@ class _Turn(NamedTuple):
 
 
 async def chat(service: Service, request: web.Request) -> web.StreamResponse:
-    body, raw = await service.read(request)
+    body, raw, adapter = await service.read(request, images=True)
+    service.check_writes(body)
     arrived = time.monotonic()
 
-    def prepare() -> tuple[Chat, dict[str, Any], list[int], Guide | None, _Turn]:
+    def prepare() -> tuple[Chat, dict[str, Any], list[int], dict[str, str], Guide | None, _Turn]:
         asked, talk = read(body, Chat), read(body, Conversation)
+        urls = conversation.image_urls(service, talk, len(raw))
         fields = _fields(service, body, asked)
         form, names, guide = _tool_use(service, asked, guides.asked_guide(body, service.tokenizer))
         text = conversation.render(service, talk)
@@ -52,15 +54,16 @@ async def chat(service: Service, request: web.Request) -> web.StreamResponse:
         if _has_special_tags(service, turn):
             fields["skip_special_tokens"] = False
         ids = service.encode("messages", text, fields, add_special_tokens=talk.add_special_tokens)
-        return asked, fields, ids, guide, turn
+        return asked, fields, ids, urls, guide, turn
 
-    asked, fields, ids, guide, turn = await service.serving.client.prepare(prepare, raw)
+    asked, fields, ids, urls, guide, turn = await service.serving.client.prepare(prepare, raw)
+    ids, media = await conversation.with_images(service, ids, urls)
     names = {"logprobs": "top_logprobs"}
     if asked.max_completion_tokens is not None:
         names["max_tokens"] = "max_completion_tokens"
     with in_callers_terms(lambda field: names.get(field, field)):
         params = await service.params(fields, [ids], guide, turn.thinking)
-        return await _Messages(service, asked, ids, params, turn).send(request, arrived)
+        return await _Messages(service, asked, ids, params, turn).send(request, arrived, adapter, **media)
 
 
 def _fields(service: Service, body: Body, asked: Chat) -> dict[str, Any]:
@@ -146,7 +149,7 @@ class _Messages(Reply):
         return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _of_prompt(self, result: RequestOutput) -> Json:
-        ids = {"prompt_token_ids": result.prompt_token_ids} if self._asked.return_token_ids else {}
+        ids = {"prompt_token_ids": prompt_ids(result)} if self._asked.return_token_ids else {}
         text = {"prompt_text": self._turn.prompt} if self._asked.return_prompt_text else {}
         return {"prompt_logprobs": logprobs.for_prompt(result.prompt_logprobs), **ids, **text}
 

@@ -13,7 +13,7 @@ from jaxserve.frontends.limits import MAX_REPEATED
 from jaxserve.frontends.openai import logprobs
 from jaxserve.frontends.openai.bodies import Completion, Json, converted, read
 from jaxserve.frontends.openai.guides import Guide, asked_guide
-from jaxserve.frontends.openai.replies import Reply
+from jaxserve.frontends.openai.replies import Reply, prompt_ids
 from jaxserve.frontends.openai.service import Service
 from jaxserve.params import DEFAULTS, SamplingParams, group_size
 from jaxserve.request import CompletionOutput, RequestOutput
@@ -22,7 +22,8 @@ MAX_CHOICES = 2048  # of all a request's prompts
 
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
-    body, raw = await service.read(request)
+    body, raw, adapter = await service.read(request)
+    service.check_writes(body)
     arrived = time.monotonic()
 
     def prepare() -> tuple[Completion, dict[str, Any], list[list[int]], Guide | None]:
@@ -43,7 +44,7 @@ async def complete(service: Service, request: web.Request) -> web.StreamResponse
     params = await service.params(fields, prompts, guide, "never")
     _check_size(asked, prompts, params)
     scored = body.get("prompt_logprobs") is not None
-    return await _Completions(service, asked, prompts, params, scored).send(request, arrived)
+    return await _Completions(service, asked, prompts, params, scored).send(request, arrived, adapter)
 
 
 def _prompts(service: Service, asked: Completion, fields: dict[str, Any]) -> list[list[int]]:
@@ -113,7 +114,7 @@ class _Completions(Reply):
         if self._scored or not asked.stream:
             choice["prompt_logprobs"] = logprobs.for_prompt(scores) if self._scored else None
         if asked.return_token_ids:
-            choice["prompt_token_ids"] = ids
+            choice["prompt_token_ids"] = prompt_ids(result)
         text = ""
         if asked.echo:
             text, places = self._echo(number, ids)

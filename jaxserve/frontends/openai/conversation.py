@@ -1,4 +1,4 @@
-"""From OpenAI's messages and tools to the text of a prompt."""
+"""From OpenAI's messages and tools to a prompt: its text and its images."""
 
 import contextlib
 from typing import Any
@@ -8,10 +8,11 @@ from jaxserve.engine import intake
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.bodies import decode
 from jaxserve.frontends.errors import MalformedError
-from jaxserve.frontends.limits import MAX_MESSAGES
+from jaxserve.frontends.limits import LONG, MAX_MESSAGES
 from jaxserve.frontends.openai.bodies import Conversation, Tool, converted, without_nulls
 from jaxserve.frontends.openai.service import Service
-from jaxserve.text.chat import content_text
+from jaxserve.media import images
+from jaxserve.text.chat import content_text, images_of
 
 MAX_TOOLS = 512
 
@@ -36,8 +37,30 @@ def render(service: Service, chat: Conversation) -> str:
     )
 
 
+def image_urls(service: Service, chat: Conversation, size: int) -> dict[str, str]:
+    """By field. `size` is the body's, which may be past `max_request_bytes` only by these."""
+    found = images_of(checks.items("messages", chat.messages, MAX_MESSAGES))
+    images.check_count(service.serving.client.info, len(found))
+    for field, url in found:
+        if not isinstance(url, str):
+            checks.refuse(field, "a part whose URL is a string", url)
+    service.serving.check_size(size - sum(len(url) for _, url in found))
+    return dict(found)
+
+
+async def with_images(service: Service, ids: list[int], urls: dict[str, str]) -> tuple[list[int], dict[str, Any]]:
+    """The ids with all the tokens of the images, and the prompt's other keys."""
+    if not urls:
+        return ids, {}
+    client = service.serving.client
+    files = await service.serving.fetcher.fetch(urls, client.info.max_num_images)
+    given = {"prompt_token_ids": ids, "multi_modal_data": {"image": files}}
+    prompt = await client.prepare(lambda: intake.expanded(client.info, service.tokenizer, given), LONG)
+    return prompt["prompt_token_ids"], {"multi_modal_data": prompt["multi_modal_data"]}
+
+
 def last_text(chat: Conversation) -> str:
-    return content_text("messages", _with_plain_content(chat.messages[-1]))
+    return content_text("messages", _with_plain_content(chat.messages[-1]), image="")
 
 
 def _tool(tool: Tool) -> dict[str, Any]:

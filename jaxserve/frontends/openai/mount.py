@@ -3,7 +3,7 @@
 from functools import partial
 
 from jaxserve.frontends.http import HttpServer
-from jaxserve.frontends.openai import lookups
+from jaxserve.frontends.openai import adapters, lookups, transcriptions
 from jaxserve.frontends.openai.chat import chat
 from jaxserve.frontends.openai.completions import complete
 from jaxserve.frontends.openai.replies import error_reply
@@ -18,6 +18,10 @@ def mount(serving: Serving, http: HttpServer, rpc: RpcServer) -> None:
         "/v1/completions": complete,
         "/v1/chat/completions": chat,
         "/invocations": complete,
+        "/v1/audio/transcriptions": transcriptions.transcribe,
+        "/v1/audio/translations": transcriptions.translate,
+        "/v1/load_lora_adapter": adapters.load,
+        "/v1/unload_lora_adapter": adapters.unload,
         "/tokenize": lookups.tokenize,
         "/v1/tokenize": lookups.tokenize,
         "/detokenize": lookups.detokenize,

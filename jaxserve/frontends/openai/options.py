@@ -27,6 +27,7 @@ class OpenAIOptions:
     enable_auto_tool_choice: bool = option(False, "Refuse to start unless the model's tool calls can be parsed.")
     tool_call_parser: str | None = option(None, "llama3_json, hermes or mistral. Default: as the chat template shows.")
     reasoning_parser: str | None = option(None, "deepseek_r1 or qwen3: splits <think> text out of a chat's reply.")
+    allowed_lora_path: str | None = option(None, "A folder of adapters that /v1/load_lora_adapter may load from.")
 
     def __post_init__(self) -> None:
         checks.text("--generation-config", self.generation_config, 4096)

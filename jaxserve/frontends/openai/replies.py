@@ -14,7 +14,7 @@ from aiohttp import web
 
 from jaxserve import __version__, checks
 from jaxserve.engine.client import Stream, off_loop_if_long
-from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
+from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError, UnknownAdapterError
 from jaxserve.frontends import errors
 from jaxserve.frontends.bodies import EventStream, json_response
 from jaxserve.frontends.openai.bodies import FIELDS, Generation, Json, StreamOptions, converted
@@ -29,6 +29,7 @@ _KINDS: dict[type[Exception], tuple[int, str]] = {
     errors.MalformedError: (400, "Bad Request"),
     errors.UnsupportedError: (400, "BadRequestError"),  # OpenAI's client would try a 501 twice more
     errors.NotFoundError: (404, "NotFoundError"),
+    UnknownAdapterError: (404, "NotFoundError"),
     errors.TooLargeError: (413, "RequestTooLargeError"),
     OverloadedError: (429, "RateLimitError"),
     GenerationError: (500, "InternalServerError"),
@@ -40,15 +41,20 @@ _MAX_ID_LENGTH = 1024
 def error_reply(error: Exception) -> web.Response:
     if isinstance(error, errors.UnauthorizedError):
         return json_response({"error": "Unauthorized"}, status=401)
-    body = _error_body(error)
+    body = error_body(error)
     return json_response(body, status=body["error"]["code"])
 
 
-def _error_body(error: Exception) -> Json:
+def error_body(error: Exception) -> Json:
     code, kind = errors.by_kind(_KINDS, error)
     first_word = re.match(r"\w*", str(error))
     param = first_word[0] if first_word and first_word[0] in FIELDS else None  # messages start with their field
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
+
+
+def prompt_ids(result: RequestOutput) -> list[int]:
+    """Those of the caller's text, which an encoder-decoder gives to its encoder."""
+    return result.encoder_prompt_token_ids or result.prompt_token_ids
 
 
 class Reply(abc.ABC):
@@ -90,7 +96,10 @@ class Reply(abc.ABC):
         """What a usage says of these choices, beside their length."""
         return {}
 
-    async def send(self, request: web.Request, arrived: float) -> web.StreamResponse:
+    async def send(
+        self, request: web.Request, arrived: float, adapter: str | None, **media: object
+    ) -> web.StreamResponse:
+        """`media` are further keys of each prompt."""
         asked, client = self._asked, self._service.serving.client
         priority = converted("X-Vllm-Priority", _header(request, "X-Vllm-Priority") or asked.priority, int)
         name = _header(request, "X-Request-Id") or asked.request_id
@@ -98,7 +107,7 @@ class Reply(abc.ABC):
             "id": self.prefix + checks.text("request_id", name or uuid.uuid4().hex, _MAX_ID_LENGTH),
             "object": self.objects[asked.stream],
             "created": int(time.time()),
-            "model": self._service.serving.model_names[0],
+            "model": adapter or self._service.serving.model_names[0],
             "system_fingerprint": f"jaxserve-{__version__}",
         }
         with contextlib.ExitStack() as opened:
@@ -106,11 +115,11 @@ class Reply(abc.ABC):
             for ids in self._prompts:
                 if streams:
                     await asyncio.sleep(0)  # many short prompts would add up to a stall
-                prompt = {"prompt_token_ids": ids, "cache_salt": asked.cache_salt}
-                stream = await client.open(prompt, self._params, priority=priority, arrived=arrived)
+                prompt = {"prompt_token_ids": ids, "cache_salt": asked.cache_salt, **media}
+                stream = await client.open(prompt, self._params, priority=priority, arrived=arrived, adapter=adapter)
                 streams.append(opened.enter_context(stream))
             if asked.stream:
-                async with EventStream(request, _error_body, last=b"data: [DONE]\n\n") as events:
+                async with EventStream(request, error_body, last=b"data: [DONE]\n\n") as events:
                     await together(self._stream(*numbered, events) for numbered in enumerate(streams))
                     if self._last_usage:
                         await events.send({**self._head, "choices": [], "usage": self._total_usage()})
@@ -121,7 +130,7 @@ class Reply(abc.ABC):
     def _whole(self, results: Sequence[RequestOutput]) -> web.Response:
         choices = []
         for number, result in enumerate(results):
-            self._read[number] = len(result.prompt_token_ids), result.num_cached_tokens
+            self._read[number] = len(prompt_ids(result)), result.num_cached_tokens
             for output in result.outputs:
                 index = number * self._params.n + output.index
                 self._generated[index] = len(output.token_ids)
@@ -150,14 +159,14 @@ class Reply(abc.ABC):
             if choice := self._choice(index, result, output, first):
                 chunks.append(self._chunk(choice, result, generated))
         if number not in self._read and chunks:
-            self._read[number] = len(result.prompt_token_ids), result.num_cached_tokens
+            self._read[number] = len(prompt_ids(result)), result.num_cached_tokens
             chunks[0] |= self._of_prompt(result)
         return chunks
 
     def _chunk(self, choice: Json, result: RequestOutput, generated: int) -> Json:
         usage = None
         if self._running_usage:
-            usage = self._usage(len(result.prompt_token_ids), result.num_cached_tokens, generated)
+            usage = self._usage(len(prompt_ids(result)), result.num_cached_tokens, generated)
             usage |= self._of_output([choice["index"]])
         return {**self._head, "choices": (choice,), "usage": usage}
 
