@@ -88,6 +88,8 @@ def from_tensors(weights: np.ndarray, config: np.ndarray, base: Base) -> Adapter
 
 
 def _load(path: Path) -> np.ndarray:
+    if not path.is_file():
+        raise InvalidInputError(f"it has no file {path.name}")
     if path.stat().st_size > MOST_BYTES + (1 << 16):
         raise InvalidInputError(f"{path.name} may have at most {MOST_BYTES >> 20} MiB")
     try:

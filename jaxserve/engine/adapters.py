@@ -86,7 +86,7 @@ class Adapters:
         return self._staged[digest]
 
     def paths(self) -> dict[str, str | None]:
-        return {name: content.origin and content.origin.name for name, content in self._names.items()}
+        return {name: origin.name if origin else None for name, (_, origin) in self._names.items()}
 
     def check(self, name: str | None) -> None:
         if name is not None and name not in self._names:

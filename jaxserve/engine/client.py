@@ -350,7 +350,8 @@ class EngineClient:
         streams, self._streams = self._streams, {}
         for stream in streams.values():
             stream.fail(EngineStoppedError(reason))
-        for answer in (*self._askers, *self._answers.values()):
+        answers: list[asyncio.Future[Any]] = [*self._askers, *self._answers.values()]
+        for answer in answers:
             if not answer.done():
                 answer.set_exception(EngineStoppedError(reason))
 
@@ -369,7 +370,8 @@ class EngineClient:
     def _submit(self, arrived: float, request: Request, transcript: Transcript, *, counted: bool = True) -> Stream:
         self._attach()
         engine_id = next(self._engine_ids)
-        progress = Progress(request.params, len(request.prompt_token_ids), arrived, time.monotonic())
+        prompt = seq2seq.encoder_tokens(request) or request.prompt_token_ids
+        progress = Progress(request.params, len(prompt), arrived, time.monotonic())
         self._enqueue(engine_id, Submit(replace(request, request_id=engine_id)), array_bytes(request))
         if (metrics := self._metrics if counted else None) is not None:
             metrics.queued(progress)

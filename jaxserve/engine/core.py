@@ -155,7 +155,9 @@ class Engine:
             total_pages=state.limits.num_pages,
             preemptions=state.num_preemptions,
             compiles_since_ready=compiles_so_far() - self._compiles_at_ready,
-            **self._drafts,
+            draft_steps=self._drafts["draft_steps"],
+            draft_tokens=self._drafts["draft_tokens"],
+            accepted_tokens=self._drafts["accepted_tokens"],
             **self.adapters.in_use(
                 itertools.chain(self._grammars.held, (job.request.request_id for job in state.waiting))
             ),

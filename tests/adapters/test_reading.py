@@ -67,6 +67,14 @@ def test_the_digest_follows_the_content_alone(folder):
     assert len({digest, rescaled, read_adapter(folder, BASE).digest}) == 3
 
 
+def test_a_hub_name_is_found_in_the_download_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    shutil.copytree(SAVED / "plain", (repository := tmp_path / "models--owner--lora") / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    assert read_adapter("owner/lora", BASE, download_dir=tmp_path).digest == read_adapter(SAVED / "plain", BASE).digest
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
