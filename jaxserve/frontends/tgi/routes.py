@@ -1,9 +1,9 @@
 """The handlers of TGI's routes."""
 
+import asyncio
 import contextlib
 import functools
 import re
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,7 @@ from jaxserve import __version__, checks
 from jaxserve.engine import intake
 from jaxserve.errors import InvalidInputError, UnknownAdapterError
 from jaxserve.frontends.bodies import EventStream, decode, encode, json_response, read_body, read_media_json
+from jaxserve.frontends.limits import LONG
 from jaxserve.frontends.openai import conversation
 from jaxserve.frontends.openai.bodies import Conversation, converted, read
 from jaxserve.frontends.openai.service import Service
@@ -28,9 +29,9 @@ from jaxserve.media import images
 from jaxserve.text.chat import images_of
 from jaxserve.text.tokenizer import Tokenizer
 
-_LONG = range(sys.maxsize)  # stands for the source of work that must leave the event loop
 _SAMPLE = Parameters(do_sample=True)  # what TGI does with a request that has no parameters at all
 _HEARTBEAT_SECONDS = 15
+_SEEN_AT_ONCE = 8  # instances of /vertex: the tiles of the smallest image may take megabytes
 _TOKENS_AT_ONCE = 4096  # that /tokenize writes without letting another thread run
 
 
@@ -61,17 +62,23 @@ class Routes:
         instances, most = (await self._json(request, Vertex)).instances, self._max_client_batch_size
         if not 0 < len(instances) <= most:
             raise InvalidInputError(f"`instances` must have 1 to {most} entries. Given: {len(instances)}")
-        return json_response({"predictions": await together(map(self._predict, instances))})
+        turns = asyncio.Semaphore(_SEEN_AT_ONCE if prompts.takes_images(self._serving.client.info) else most)
+
+        async def predict(instance: dict[str, Any]) -> str:
+            async with turns:
+                return await self._predict(instance)
+
+        return json_response({"predictions": await together(map(predict, instances))})
 
     async def tokenize(self, request: web.Request) -> web.Response:
         text, files = await self._with_images((await self._json(request, Generate)).inputs)
         work = functools.partial(self._spans, text, files, special=True)
-        return json_response(await self._serving.client.prepare(work, _LONG if files else text))
+        return json_response(await self._serving.client.prepare(work, LONG if files else text))
 
     async def chat_tokenize(self, request: web.Request) -> web.Response:
         body, prepare = await self._json(request, dict[str, Any]), self._serving.client.prepare
         text, files = await self._rendered(await prepare(lambda: read(body, Conversation), body))
-        spans = await prepare(lambda: self._spans(text, files, special=False), _LONG if files else text)
+        spans = await prepare(lambda: self._spans(text, files, special=False), LONG if files else text)
         return json_response({"tokenize_response": spans, "templated_text": text})
 
     async def info(self, request: web.Request) -> web.Response:
@@ -125,7 +132,7 @@ class Routes:
 
     async def _rendered(self, chat: Conversation) -> tuple[str, list[bytes]]:
         """The same for a conversation."""
-        text = await self._serving.client.prepare(lambda: self._render(chat), _LONG)
+        text = await self._serving.client.prepare(lambda: self._render(chat), LONG)
         urls = {field: checks.text(field, url, checks.INT32_MAX) for field, url in images_of(chat.messages)}
         return text, await self._fetch(text, urls)
 
@@ -146,7 +153,7 @@ class Routes:
         text, files = await (self._with_images(inputs) if isinstance(inputs, str) else self._rendered(inputs))
         given = self._tokenizer, text, files, parameters, self._limits
         work = functools.partial(validation.make_job, *given, rendered=not isinstance(inputs, str), arrived=arrived)
-        return await client.prepare(work, _LONG if parameters.grammar or files else text)
+        return await client.prepare(work, LONG if parameters.grammar or files else text)
 
     async def _generate(
         self, body: Generate, parameters: Parameters, chat: Conversation | None = None

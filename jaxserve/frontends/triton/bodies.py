@@ -18,6 +18,7 @@ from jaxserve.frontends.triton.tensors import DATATYPES, Tensor
 
 JSON_LENGTH = "Inference-Header-Content-Length"  # of a body in which raw tensors follow the JSON
 _MAX_KEYS = 1024
+_MATRICES = ("lora_weights", "lora_config", "prompt_embedding_table", "image_input", "image_bytes_input")
 
 type Parameters = dict[str, bool | int | float | str]
 
@@ -120,12 +121,23 @@ class GenerateBody:
 
 
 def _tensor(port: Port, value: Any) -> Tensor:
-    """As in Triton, the last axis of any size takes the elements, and the others of any size are 1."""
+    """A matrix keeps its lists' shape. Else, as in Triton, the last axis of any size takes the elements."""
     values = tensors.flattened(value) if isinstance(value, list) else [value]
     shape = [abs(size) for size in port.shape]
-    if free := [axis for axis, size in enumerate(port.shape) if size == -1]:
+    if port.meaning in _MATRICES and 1 < len(sizes := _sizes(value)) <= len(shape):
+        shape[-len(sizes) :] = sizes
+    elif free := [axis for axis, size in enumerate(port.shape) if size == -1]:
         shape[free[-1]] = len(values) // max(math.prod(shape), 1)
     return Tensor(port.name, "FP32" if port.datatype == "BF16" else port.datatype, shape, values)
+
+
+def _sizes(value: Any) -> list[int]:
+    """Of nested lists, as deep as those of a level are all alike."""
+    sizes, level = [], [value]
+    while level and all(isinstance(one, list) and len(one) == len(level[0]) for one in level) and len(sizes) < 6:
+        sizes.append(len(level[0]))
+        level = [item for one in level for item in one]
+    return sizes
 
 
 def _heading(model: Model, call_id: str) -> dict[str, Any]:

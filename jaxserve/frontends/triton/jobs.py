@@ -47,6 +47,10 @@ def make_jobs(call: Call, info: EngineInfo, tokenizer: Tokenizer | None) -> list
         )
     if len(jobs) > 1 and sum(_logit_rows(job, info) for job in jobs) > (most := MAX_ELEMENTS // info.vocab_size):
         raise InvalidInputError(f"a call's logits may cover {most} positions: send fewer batch rows")
+    if len(jobs) > 1 and "prompt_embedding_table" in call.rows[0]:  # a row is copied each time that it is selected
+        selected = sum(token >= info.vocab_size for job in jobs for token in job.prompt.ids)
+        if selected > (most := MAX_ELEMENTS // max(info.hidden_size, 1)):
+            raise InvalidInputError(f"a call's ids may select {most} rows of its tables: send fewer batch rows")
     return jobs
 
 

@@ -1,5 +1,6 @@
 """Images as the back end's tensors have them: as URLs, as decoded pixels, or as a processor's normalised values."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,20 +18,28 @@ from jaxserve.media.tiles import Tiled
 type Tile = UInt8[np.ndarray, "side side 3"]
 
 _INPUTS = ("image_input", "image_bytes_input", "image_url_input")
+_MAX_TILE_BYTES = 256 << 20  # of a call with several rows
 _ROUNDING = 1.0  # of 255: how far past black or white a value in 16 bits may lie
+
+
+def check_batch(call: Call, info: EngineInfo) -> None:
+    """The smallest image is scaled up to whole tiles, so a call's size says nothing of the memory that it takes."""
+    counts = [sum(len(row.get(name, ())) for name in _INPUTS[1:]) for row in call.rows]
+    images.check_count(info, max(counts))
+    if len(counts) > 1 and any(counts):
+        encoder = encoder_of(info)
+        most = max(_MAX_TILE_BYTES // (encoder.settings["max_items_per_image"] * math.prod(encoder.shape)), 1)
+        if sum(counts) > most:
+            raise InvalidInputError(f"a batch may have {most} images, got {sum(counts)}: send fewer batch rows")
 
 
 async def fetch_images(serving: Serving, call: Call) -> None:
     """Puts files in place of the rows' URLs."""
-    info, name = serving.client.info, call.spelt("image_url_input")
-    urls: dict[str, str] = {}
-    for row in call.rows:
-        images.check_count(info, len(listed := row.get("image_url_input", ())))
-        urls |= {f"{name}[{number}]": url for number, url in enumerate(listed, len(urls))}
+    name, listed = call.spelt("image_url_input"), (url for row in call.rows for url in row["image_url_input"])
+    urls = {f"{name}[{number}]": url for number, url in enumerate(listed)}
     files = iter(await serving.fetcher.fetch(urls, len(urls)))
     for row in call.rows:
-        if "image_url_input" in row:
-            row["image_url_input"] = [next(files) for _ in row["image_url_input"]]
+        row["image_url_input"] = [next(files) for _ in row["image_url_input"]]
 
 
 def read_images(row: Row, info: EngineInfo) -> list[Any]:

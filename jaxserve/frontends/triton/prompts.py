@@ -25,6 +25,8 @@ class Prompt:
 
 
 def read_prompt(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) -> Prompt:
+    if info.encoder and info.encoder.kind == "whisper":
+        raise InvalidInputError(f"{info.model} transcribes speech: send that to whisper_bls")
     found, table = pixels.read_images(row, info), _table(row)
     if "text_input" in row:
         ids = encode(model, row, info, intake.require(tokenizer, "text_input"), len(found), info.max_model_len)

@@ -14,6 +14,7 @@ from jaxserve.engine import intake
 from jaxserve.engine.client import Stream, off_loop_if_long
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.errors import NotFoundError, UnsupportedError, in_callers_terms
+from jaxserve.frontends.limits import LONG
 from jaxserve.frontends.serving import Serving, together
 from jaxserve.frontends.triton import adapters, encoders, pixels, processing, whisper
 from jaxserve.frontends.triton.calls import Call, Outputs
@@ -100,13 +101,14 @@ class Service:
             if order.size > self.serving.options.max_request_bytes:
                 self.serving.check_size(call.other_bytes, call.media_bytes)
             # A row of a few bytes may ask for a whole vocabulary's biases, or name a large image.
-            weight = range(checks.INT32_MAX if call.media_bytes else order.size * len(call.rows))
+            weight = LONG if call.media_bytes else range(order.size * len(call.rows))
             tallies[0].batch_size = len(call.rows)
             if call.rows[0].get("stop"):
                 await self._stop_everywhere(order.id)
                 return await order.send([{}], True)
             self.serving.check_ready()  # a stream that is open may bring more calls
             stack.enter_context(in_callers_terms(call.spelt))
+            pixels.check_batch(call, client.info)
             if "image_url_input" in call.rows[0]:
                 await pixels.fetch_images(self.serving, call)
             if model.role == "encoders":

@@ -50,6 +50,7 @@ def test_each_link_becomes_its_images_tokens(llava):
     assert sent["prompt"].count(IMAGE) == 32 and len(sent["prompt"]) == 41 and last.details.finish_reason == "length"
     reply = post(llava, "/", inputs, max_new_tokens=2)
     assert reply.headers["x-prompt-tokens"] == "41" and json.load(reply) == [{"generated_text": "a"}]
+    assert post(llava, "/invocations", inputs, max_new_tokens=1).headers["x-prompt-tokens"] == "41"
     short = linked("a<image>a", [picture(2, 9, 9)])
     assert [one["id"] for one in json.load(post(llava, "/tokenize", short))] == [0, LETTER_A, *[IMAGE] * 16, LETTER_A]
     assert post(llava, "/generate", short, truncate=17, max_new_tokens=1).headers["x-prompt-tokens"] == "17"

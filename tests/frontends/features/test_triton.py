@@ -1,6 +1,7 @@
 """Adapters, tables, images and decoder prompts in Triton's protocol, up to the engine's door."""
 
 import json
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +10,11 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
+from jaxserve.config import EncoderInfo
+from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.triton.pixels import check_batch
 from jaxserve.request import Media
+from tests.frontends.features.conftest import TOWER
 from tests.frontends.features.files import data_url
 from tests.frontends.features.test_tgi import LETTER_A, their_digest
 from tests.frontends.triton.client import grpc_client, http_client, infer, read, streamed, tensors, texts
@@ -63,6 +68,20 @@ def test_batch_rows_have_adapters_of_their_own(llava):
     values["lora_config"] = np.pad(values["lora_config"], ((0, 0), (0, 0), (0, 1)))  # as the converter writes it
     values |= {"input_ids": np.int32([[5], [5]]), "request_output_len": np.int32([[1], [1]])}
     assert infer(llava, "tensorrt_llm", **values)["output_ids"].tolist() == [[[5, 8]], [[5, 9]]]
+
+
+def test_generate_keeps_the_shape_of_nested_lists(llava):
+    weights = [[40] * 8 + [1] * 8, [1] * 16]
+    body = IDS | {"lora_task_id": 6, "lora_weights": weights, "lora_config": [[1, 0, 1], [3, 1, 1]]}
+    assert json.load(llava.http("/v2/models/tensorrt_llm/generate", body))["output_ids"] == [45, 46, 47]
+
+
+def test_a_batch_may_not_grow_into_more_tiles_than_a_limit():
+    tower = EncoderInfo(**TOWER | {"shape": (512, 512, 3), "settings": {"max_items_per_image": 17}})
+    info, row = SimpleNamespace(encoder=tower, max_num_images=8), {"image_bytes_input": PIXELS[0]}
+    check_batch(SimpleNamespace(rows=[row] * 20), info)
+    with pytest.raises(InvalidInputError, match="a batch may have 20 images, got 21"):
+        check_batch(SimpleNamespace(rows=[row] * 21), info)
 
 
 def test_weights_in_bfloat16(llava):
