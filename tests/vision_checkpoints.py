@@ -57,7 +57,7 @@ _SIGLIP = {"model_type": "siglip_vision_model", "hidden_size": 144, "num_hidden_
 # How the names of the language model, its head, the tower and the projector start.
 _SMOLVLM_NAMES = ("model.text_model.", "", "model.vision_model.", "model.connector.")
 _OLD_NAMES = ("language_model.model.", "language_model.", "vision_tower.vision_model.", "multi_modal_projector.")
-_NEW_NAMES = ("model.language_model.", "", "model.vision_tower.", "model.multi_modal_projector.")
+_NEW_NAMES = ("model.language_model.", "", "model.vision_tower.vision_model.", "model.multi_modal_projector.")
 
 # config.json, the language model's family and overrides, the image processor, and the tensors' names.
 MODELS = {
@@ -75,7 +75,7 @@ MODELS = {
         | {"vision_feature_layer": -1, "vision_feature_select_strategy": "full"},
         of_family("qwen2"),
         {"image_processor_type": "SiglipImageProcessor", "size": {"height": 28, "width": 28}},
-        _NEW_NAMES,
+        (*_OLD_NAMES[:2], "vision_tower.", _OLD_NAMES[3]),  # as transformers 5 saves them
     ),
     "llava_layers_mistral": (
         _LLAVA
@@ -83,7 +83,7 @@ MODELS = {
         | {"multimodal_projector_bias": False, "projector_hidden_act": "silu"},
         of_family("mistral", sliding_window=28),
         _CROPPING | {"image_processor_type": "LlavaImageProcessor", "do_pad": True},
-        (*_NEW_NAMES[:2], "model.vision_tower.vision_model.", _NEW_NAMES[3]),
+        _NEW_NAMES,
     ),
 }
 

@@ -5,7 +5,7 @@ import contextlib
 import io
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -23,7 +23,7 @@ MAX_IMAGE_SIDE = 1 << 16  # resizing takes 50 bytes for each pixel of a side
 _MAX_SCANNED_PIXELS = 64 * MAX_IMAGE_PIXELS  # each scan of a progressive JPEG, however short, visits the whole image
 
 # By a file's first bytes. `Image.open` would also try formats that are not ours, and warn of sizes that we refuse.
-_READERS = {
+_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     rb"\x89PNG": PngImagePlugin.PngImageFile,
     rb"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     rb"RIFF....WEBP": WebPImagePlugin.WebPImageFile,

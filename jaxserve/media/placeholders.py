@@ -46,7 +46,7 @@ def _read(field: str, source: Any, info: EngineInfo) -> Tiled:
 
 def expand(info: EngineInfo, tokenizer: Tokenizer | None, tokens: list[int], found: Sequence[Tiled]) -> list[int]:
     """The prompt with a placeholder for each token of each tile. It has that already, or one for each image."""
-    if info.encoder is None:
+    if info.encoder is None or info.encoder.cross:
         return tokens
     mark, length = info.encoder.settings["image_token_id"], info.encoder.length
     count, full = tokens.count(mark), length * sum(len(image.tiles) for image in found)

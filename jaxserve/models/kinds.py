@@ -32,7 +32,8 @@ def load_model(
     Args:
         dtype: `bfloat16`, `float16` or `float32`. `auto` is the checkpoint's on a GPU and float32 on a CPU.
         quantization: `fp8`, `fp8_static`, `int8`, `int4` (groups of 64) or `int4_g128`, for the layers' matrices.
-            None leaves them as they are stored.
+            None leaves them as they are stored, as does the checkpoint's own format: `awq`, `gptq` or
+            `compressed-tensors`.
         revision: A branch, tag or commit on the hub.
         download_dir: Where downloads are kept, in place of the Hugging Face cache.
         load_format: `auto` or `safetensors`. `dummy` reads only the configuration and makes random weights.

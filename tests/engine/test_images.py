@@ -143,18 +143,31 @@ def test_a_plain_llama_reads_its_own_embeddings_as_their_tokens(tmp_path):
 
 
 @pytest.mark.slow
-def test_async_llm_decodes_off_its_loop_and_compiles_nothing(folder, answers, monkeypatch):
+def test_the_language_part_may_be_streamed(folder, answers):
+    with LLM(folder, **CROWDED, gpu_weights_percent=0.5) as llm:
+        assert_equal(llm.generate(prompt_of(CASES[0]), GREEDY), answers["cases"][:1])
+
+
+@pytest.mark.slow
+def test_nothing_compiles_after_warm_up(folder, answers):
+    with LLM(folder, **CROWDED | {"max_num_batched_tokens": 64}) as llm:
+        llm._engine.warm_up()
+        results = llm.generate([*map(prompt_of, CASES), soft_prompt()], GREEDY)
+        assert llm._engine.stats().compiles_since_ready == 0
+    assert_equal(results, [*answers["cases"], answers["soft"]])
+
+
+@pytest.mark.slow
+def test_async_llm_decodes_off_its_loop(folder, answers, monkeypatch):
     threads, read = set(), images.read_image
     monkeypatch.setattr(images, "read_image", lambda *given: threads.add(threading.get_ident()) or read(*given))
 
     async def main():
         async with AsyncLLM(folder, **CROWDED) as llm:
             results = [result async for result in llm.generate(prompt_of(CASES[0]), GREEDY)]
-            return [token for result in results for token in result.outputs[0].token_ids], await llm.stats()
+            return [token for result in results for token in result.outputs[0].token_ids]
 
-    tokens, stats = asyncio.run(main())
-    assert tokens == answers["cases"][0]["token_ids"]
-    assert stats.compiles_since_ready == 0
+    assert asyncio.run(main()) == answers["cases"][0]["token_ids"]
     assert threads and threading.get_ident() not in threads
 
 

@@ -12,6 +12,7 @@ from jaxserve.errors import CheckpointError
 from jaxserve.models import load_config, load_model
 from jaxserve.models.kinds import open_model
 from tests.checkpoints import shard, write_json
+from tests.kernels.test_dispatch import lowered_for_cuda
 from tests.references import load_reference, vision
 from tests.vision_checkpoints import change_json, picture, write_tiny_vision
 
@@ -40,6 +41,16 @@ def test_config_json_alone_outlines_llava_15(tmp_path):
     write_json(tmp_path / "config.json", vision.SPARSE)
     encoder = open_model(tmp_path, load_format="dummy").outline().encoder_info
     assert (encoder.shape, encoder.length, encoder.settings["max_items_per_image"]) == ((336, 336, 3), 576, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tower", [{}, {"model_type": "siglip_vision_model", "hidden_size": 1152, "image_size": 384}])
+def test_a_full_size_tower_lowers_to_the_hopper_kernels(tmp_path, monkeypatch, tower):
+    write_json(tmp_path / "config.json", vision.SPARSE | {"vision_config": vision.SPARSE["vision_config"] | tower})
+    model = open_model(tmp_path, load_format="dummy", dtype="bfloat16").outline()
+    tiles, lengths = np.zeros((3, *model.encoder_info.shape), np.uint8), np.ones(3, np.int32)
+    text = lowered_for_cuda(monkeypatch, "hopper", lambda model: model.encode(tiles, lengths, "hopper"), model)
+    assert "custom_call @mosaic_gpu" in text
 
 
 def test_only_the_language_part_is_quantised(tmp_path):

@@ -20,7 +20,7 @@ _TEXT_DEFAULTS = {
     "qwen3": (151936, 4096, 22016, 32, 32, None),
     "phi3": (32064, 3072, 8192, 32, 32, 32000),
 }
-_SIGLIP = {
+_SIGLIP: Json = {
     "hidden_size": 768,
     "intermediate_size": 3072,
     "num_hidden_layers": 12,

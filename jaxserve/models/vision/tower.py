@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from jaxserve.config import EncoderInfo
 from jaxserve.media.tiles import Processor
-from jaxserve.models.layers import Linear, project
+from jaxserve.models.layers import project
 from jaxserve.models.llama import Llama
 from jaxserve.models.unmasked import self_attend
 from jaxserve.models.vision.config import TowerConfig
@@ -62,11 +62,12 @@ def layout(config: TowerConfig, tower: str, projector: str) -> Layout:
     return weights
 
 
-class _Affine(Linear):
+class _Affine(nnx.Module):
     """Stays in float32 until its caller has used the result."""
 
     def __init__(self, weights: Mapping[str, Any], name: str) -> None:
-        super().__init__(weights[name], weights.get(f"{name}.bias"))
+        self.weight = nnx.Param(weights[name])
+        self.bias = nnx.Param(weights[f"{name}.bias"]) if f"{name}.bias" in weights else None
 
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         weight = self.weight[...]
