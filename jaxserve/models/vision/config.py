@@ -30,11 +30,11 @@ _SIGLIP: Json = {
     "hidden_act": "gelu_pytorch_tanh",
     "layer_norm_eps": 1e-6,
 }
-_LLAVA_TOWERS = {
+_LLAVA_TOWERS: dict[str, Json] = {
     "clip_vision_model": _SIGLIP | {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5},
     "siglip_vision_model": _SIGLIP,
 }
-_SMOLVLM_TOWER = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+_SMOLVLM_TOWER: Json = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
 
 
 @dataclass(frozen=True, kw_only=True)
