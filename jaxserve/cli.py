@@ -60,6 +60,7 @@ def _flags(options: type, *, without: tuple[str, ...] = (), **defaults: object) 
         get_type_hints(options)
         | _REPEATED_FLAGS
         | {"early_stopping": str, "json_schema": str | None, "speculative_config": str | None}
+        | {"gpu_device_ids": str | None}
     )
     for field in dataclasses.fields(options):
         if field.default is dataclasses.MISSING or field.name in without:

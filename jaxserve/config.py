@@ -20,6 +20,7 @@ QUANTIZED_FORMATS = {
     for name in ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt")
 }
 MOST_LORAS, MOST_LORA_RANK = 64, 256
+MOST_SHARDS = 1024
 MOST_ADAPTERS = 4096  # that have a name at one time
 MOST_ROWS = 2**16 - 1  # a page's references are counted in 16 bits
 
@@ -75,6 +76,10 @@ class EngineOptions:
         "With an encoder-decoder model, the share of the cache for the encoder's outputs. Default: 0.5.",
     )
     gpu_weights_percent: float = option(1.0, "The fraction of the layers that stays on the GPU. The rest is streamed.")
+    tensor_parallel_size: int = option(1, "Devices that share each layer's weights and cache.")
+    gpu_device_ids: Any = field(
+        default=None, metadata={"help": "ID,ID,... of this host's devices to use. Default: the first ones."}
+    )  # then a sorted tuple
     attention_backend: str = option("auto", "The kernels: hopper, ampere or xla. auto: the best for the card.")
     enable_prefix_caching: bool = option(True, "Reuse the cached pages of earlier prompts that start the same way.")
     batch_scheduler_policy: str = option(
@@ -103,6 +108,7 @@ class EngineOptions:
             "block_size": checks.integer("block_size", self.block_size, 1),
             "sink_token_length": checks.integer("sink_token_length", self.sink_token_length, 0),
             "gpu_weights_percent": checks.number("gpu_weights_percent", self.gpu_weights_percent, 0, 1),
+            "tensor_parallel_size": checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1, MOST_SHARDS),
             "max_loras": checks.integer("max_loras", self.max_loras, 1, MOST_LORAS),
             "max_lora_rank": checks.integer("max_lora_rank", self.max_lora_rank, 1, MOST_LORA_RANK),
             "max_prompt_embedding_table_size": checks.integer(
@@ -134,6 +140,8 @@ class EngineOptions:
         if self.lora_modules is not None:
             plain["lora_modules"] = _named_adapters(self.lora_modules) or None
             plain["enable_lora"] = plain["enable_lora"] or bool(plain["lora_modules"])
+        if self.gpu_device_ids is not None:
+            plain["gpu_device_ids"] = _device_ids(self.gpu_device_ids)
         if self.logits_processors is not None:
             plain["logits_processors"] = _named_processors(self.logits_processors)
         if self.speculative_config is not None:
@@ -173,6 +181,17 @@ def adapter_path(field: str, path: Any) -> str:
     if "\0" in (plain := checks.text(field, os.fspath(path) if isinstance(path, os.PathLike) else path, 4096)):
         checks.refuse(field, "a folder or a hub name", path)
     return plain
+
+
+def _device_ids(given: Any) -> tuple[int, ...]:
+    listed = given
+    if isinstance(given, str):
+        words = given.replace(",", " ").split()
+        listed = [int(word) if word.isdecimal() and len(word) < 10 else word for word in words]
+    ids = [checks.integer("each of gpu_device_ids", i, 0) for i in checks.items("gpu_device_ids", listed, MOST_SHARDS)]
+    if not ids or len(set(ids)) < len(ids):
+        checks.refuse("gpu_device_ids", "one or more different ids", given)
+    return tuple(sorted(ids))
 
 
 def _named_adapters(given: Any) -> dict[str, str]:

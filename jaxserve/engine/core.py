@@ -22,6 +22,7 @@ from jaxserve.engine.start import start
 from jaxserve.errors import EngineStoppedError, InvalidInputError
 from jaxserve.models import fused, kinds
 from jaxserve.models.families import FAMILIES
+from jaxserve.parallel.mesh import show_only
 from jaxserve.request import Event, Media, Request
 from jaxserve.runner.launched import Launched
 from jaxserve.runner.programs import compiles_so_far
@@ -42,6 +43,7 @@ class Engine:
 
     def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False) -> None:
         _show_log()
+        show_only(options.gpu_device_ids)
         _warn_of_unused_gpu()
         self.adapters = Adapters(options, _base(options))  # before the weights, so that a bad one fails at once
         runner, info = start(options, tokenizer, warm=warm)
@@ -67,9 +69,10 @@ class Engine:
             )
         )
         types = info.dtype + (f" with {info.quantization} weights" if info.quantization else "")
+        devices = f"a mesh of {runner.mesh.size} x {info.device}" if runner.mesh else info.device
         logger.info(
             "%s in %s on %s: %s attention, a cache of %d tokens, max_model_len %d; %s",
-            *(info.model, types, info.device, info.attention, info.kv_cache_tokens, info.max_model_len),
+            *(info.model, types, devices, info.attention, info.kv_cache_tokens, info.max_model_len),
             fused.describe(runner.weights[0].outline, info.attention),
         )
         if any((config := runner.weights[0].outline.config).windows):

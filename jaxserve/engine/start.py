@@ -17,6 +17,8 @@ from jaxserve.engine import applicable
 from jaxserve.errors import InvalidInputError
 from jaxserve.models import kinds, streamed
 from jaxserve.models.drafts import open_draft
+from jaxserve.parallel import mesh as meshes
+from jaxserve.parallel import weights as sharded
 from jaxserve.runner import memory
 from jaxserve.runner.programs import Program, compile_all
 from jaxserve.runner.shares import Shares
@@ -30,9 +32,17 @@ logger = logging.getLogger("jaxserve")
 
 def start(options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False) -> tuple[Runner, EngineInfo]:
     """With `warm`, every program has been compiled and has run. Else only those that the cache's size rests on."""
-    phases, built, lowering = _Phases(), Program.built, Program.lowering_seconds
+    phases = _Phases()
     with phases.timed("device"):
-        jax.devices()
+        mesh = meshes.current() or meshes.choose(options)
+    with meshes.using(mesh):
+        return _start(options, tokenizer, warm, phases)
+
+
+def _start(
+    options: EngineOptions, tokenizer: Tokenizer | None, warm: bool, phases: "_Phases"
+) -> tuple[Runner, EngineInfo]:
+    built, lowering = Program.built, Program.lowering_seconds
     with phases.timed("shapes"):
         outline = _Outline(options, tokenizer)
     runner, ahead = outline.runner, warm or memory.is_fitted(options)
@@ -50,7 +60,7 @@ def start(options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = F
         stop.set()
         pool.shutdown(wait=False)
     with phases.timed("cache"):
-        runner.forward.cache, runner.forward.pools = jax.block_until_ready(outline.make_pages(outline.num_pages))
+        runner.forward.cache, runner.forward.pools = jax.block_until_ready(outline.empty_pages())
         if runner.encoding:
             runner.encoding.pool = jax.block_until_ready(runner.encoding.make_pool(outline.encoder_pages))
     if ahead:
@@ -71,6 +81,8 @@ class _Outline:
         applicable.check_sinks(options)
         source: dict[str, Any] = {"revision": options.revision, "download_dir": options.download_dir}
         config = kinds.load_config(options.model, **source)
+        if mesh := meshes.current():
+            sharded.check_applicable(options, config, mesh)
         self._wanted_length = config.length(options.max_model_len)
         if options.max_model_len is None and self._wanted_length < config.longest:
             logger.info(
@@ -98,11 +110,12 @@ class _Outline:
             **source,
         )
         target = streamed.offloaded(target, options.gpu_weights_percent)
-        self._model, callers_bytes = target.outline(), memory.bytes_in_use()
+        own = sharded.Split(target, mesh) if mesh else target
+        self._model, callers_bytes = own.outline(), memory.bytes_in_use()
         encoder: EncoderInfo | None = getattr(self._model, "encoder_info", None)
         applicable.check_encoder(options, encoder)
-        draft = options.speculative_config and open_draft(options.speculative_config, options, target)
-        self.unread = [target, draft] if draft else [target]
+        draft: Any = options.speculative_config and open_draft(options.speculative_config, options, target)
+        self.unread = [own, sharded.Copied(draft, mesh) if mesh else draft] if draft else [own]
         shares = self._shares = Shares(
             options=options,
             encoder=encoder,
@@ -121,7 +134,7 @@ class _Outline:
             **self._sizes,
             eos_token_ids=self._ends,
         )
-        self._fit(callers_bytes, memory.guess_step_bytes(config, **self._sizes))
+        self._fit(callers_bytes, memory.guess_step_bytes(self._model.config, **self._sizes))
 
     def _fit(self, callers_bytes: int, step_bytes: int) -> None:
         """Sizes the pages by a guess of the largest step."""
@@ -156,8 +169,11 @@ class _Outline:
             self._resize(weight_bytes, 0)
             self._resize(weight_bytes, memory.planned_bytes(self.runner.compile(largest_only=True)))
 
-    def make_pages(self, num_pages: int) -> tuple[Any, Any]:
-        """The cache, and what the proposer keeps beside it."""
+    def empty_pages(self) -> tuple[Any, Any]:
+        return meshes.zeros(self._page_shapes(self.num_pages)) if self.runner.mesh else self._make_pages(self.num_pages)
+
+    def _make_pages(self, num_pages: int) -> tuple[Any, Any]:
+        """One device's cache, and what the proposer keeps beside it."""
         options, proposer = self._options, self.runner.speculator.proposer
         cache = models.make_cache(
             self._model,
@@ -211,7 +227,8 @@ class _Outline:
         )
 
     def _page_shapes(self, num_pages: int) -> Any:
-        return jax.eval_shape(lambda: self.make_pages(num_pages))
+        shapes = jax.eval_shape(lambda: self._make_pages(num_pages))
+        return meshes.page_shapes(self.runner.mesh, shapes) if self.runner.mesh else shapes
 
     def _pool_shapes(self, num_pages: int) -> Any:
         encoding = self.runner.encoding

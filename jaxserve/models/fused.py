@@ -14,7 +14,6 @@ from jaxserve.kernels.low_rank import LowRank
 from jaxserve.kernels.matrix import Matrix
 from jaxserve.models.batch import Batch
 from jaxserve.models.cache import Cache, LayerCache, attend, used_scales
-from jaxserve.models.config import ModelConfig
 from jaxserve.models.layers import Linear, Quantized
 from jaxserve.models.quant import FP8_KINDS
 from jaxserve.models.rope import Rotation
@@ -33,7 +32,7 @@ def serves(model: "Llama", implementation: str, tokens: int) -> bool:
     widths = config.hidden_size, config.intermediate_size, config.num_heads * config.head_dim
     if implementation != "hopper" or config.head_dim % 16 or any(width % 64 for width in widths):
         return False
-    if _lacks(config):
+    if _lacks(model):
         return False
     linears = [linear for layer in model.layers for linear in (layer.qkv, layer.out, layer.gate_up, layer.down)]
     if len({isinstance(linear.weight.get_value(), Quantized) for linear in linears}) > 1:
@@ -41,9 +40,11 @@ def serves(model: "Llama", implementation: str, tokens: int) -> bool:
     return _has_floats(model) or tokens <= _MOST_PIECES * CHAINED_TOKENS
 
 
-def _lacks(config: ModelConfig) -> str | None:
+def _lacks(model: "Llama") -> str | None:
     """What the model computes, and the kernel does not."""
-    return "partial rotation" if config.rope.dim < config.head_dim else None
+    if model.sharded:
+        return "all-reduce between shards"
+    return "partial rotation" if model.config.rope.dim < model.config.head_dim else None
 
 
 def _has_floats(model: "Llama") -> bool:
@@ -52,7 +53,7 @@ def _has_floats(model: "Llama") -> bool:
 
 def describe(model: "Llama", implementation: str) -> str:
     """For the log at the start."""
-    if implementation == "hopper" and (lacking := _lacks(model.config)):
+    if implementation == "hopper" and (lacking := _lacks(model)):
         return f"layers in XLA, since the fused ones have no {lacking}"
     if not serves(model, implementation, 1):
         return "layers in XLA"

@@ -110,6 +110,8 @@ class Layer(nnx.Module):
 class Llama(nnx.Module):
     """Maps a batch and a cache to hidden states and the new cache. Calling it changes nothing in the module."""
 
+    sharded = False  # see `parallel.layers`
+
     def __init__(self, config: ModelConfig, weights: Mapping[str, Any], quantization: str | None = None) -> None:
         self.config = config
         self.quantization = quantization

@@ -20,7 +20,7 @@ from jaxserve.scheduler.plan import Plan
 class Staged(NamedTuple):
     """An adapter in pinned host memory, from where it is copied while the host goes on."""
 
-    layers: list[Array]
+    layers: list[Any]
 
     @property
     def nbytes(self) -> int:
@@ -34,15 +34,15 @@ class AdapterSlots:
 
     def __init__(self, model: Any, store: ProgramStore | None, *, max_loras: int, max_rank: int, max_rows: int) -> None:
         self._slots = lora.Slots(model.config, model.dtype, max_loras, max_rank)
-        self._layers = [self._slots.empty_layer() for _ in range(model.config.num_layers)]
+        self._layers = [self._empty_layer() for _ in range(model.config.num_layers)]
         self._device = next(iter(self._layers[0]["out"][0].devices()))
         self._resident: list[str | None] = [None] * max_loras
         self._by_row = np.full(max_rows, -1, np.int32)
-        self._fill = Program(_fill, store, donate=("pairs",), slots=self._slots)
+        self._fill = Program(_fill, store, donate=("pairs",), own_results=True, slots=self._slots)
 
     def stage(self, adapter: Any) -> Staged:
         """Any thread may call it."""
-        layers = [self._slots.pack(adapter.factors, layer) for layer in range(len(self._layers))]
+        layers = [self._pack(adapter.factors, layer) for layer in range(len(self._layers))]
         if not all(np.isfinite(layer).all() for layer in layers):  # it would spoil the other adapters' tokens too
             raise CheckpointError(f"The adapter's weights, times their scale, are too large for {layers[0].dtype}.")
         return self._pinned(layers)
@@ -65,15 +65,23 @@ class AdapterSlots:
 
     def rehearse(self) -> None:
         if self._resident[0] is None:
-            self._upload(self._pinned([self._slots.pack({}, 0)]), 0)
+            self._upload(self._pinned([self._pack({}, 0)]), 0)
+
+    def _empty_layer(self) -> lora.Pairs:
+        return self._slots.empty_layer()
+
+    def _pack(self, factors: lora.Factors, layer: int) -> np.ndarray:
+        return self._slots.pack(factors, layer)
 
     def _pinned(self, layers: list[np.ndarray]) -> Staged:
         pinned = make_single_device_sharding(self._device, memory_kind="pinned_host")
         return Staged(jax.block_until_ready(jax.device_put(layers, pinned)))
 
+    def _on_device(self, staged: Staged) -> list[Array]:
+        return jax.device_put(staged.layers, make_single_device_sharding(self._device, memory_kind="device"))
+
     def _upload(self, staged: Staged, slot: int) -> None:
-        on_device = make_single_device_sharding(self._device, memory_kind="device")
-        for index, packed in enumerate(jax.device_put(staged.layers, on_device)):
+        for index, packed in enumerate(self._on_device(staged)):
             self._layers[index] = self._fill(None, self._layers[index], packed, np.int32(slot))
 
 

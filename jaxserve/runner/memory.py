@@ -1,6 +1,7 @@
 """Decides how many pages the cache has, and how long a request can be with them."""
 
 import logging
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.streamed import is_hosted
+from jaxserve.parallel import mesh as meshes
 from jaxserve.scheduler.state import window_pages
 
 logger = logging.getLogger("jaxserve")
@@ -29,7 +31,8 @@ _LIVE_RESULTS = 4  # raw and adjusted logits, of two steps in flight
 
 
 def device_stats() -> dict[str, int]:
-    return jax.local_devices()[0].memory_stats() or {}
+    mesh = meshes.current()
+    return meshes.tightest_stats(mesh) if mesh else jax.local_devices()[0].memory_stats() or {}
 
 
 def bytes_in_use() -> int:
@@ -37,8 +40,8 @@ def bytes_in_use() -> int:
 
 
 def size_of(tree: Any) -> int:
-    """The bytes of some arrays, or of their shapes."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    """The bytes of some arrays, or of their shapes, on one device."""
+    return sum(math.prod(meshes.own_shape(leaf)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def size_on_device(tree: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxserve.parallel import mesh as meshes
 from jaxserve.runner.store import ProgramStore
 
 # On an H100, cuBLAS's own choice of matmul is as fast as the tuned one. Not tuning shortens the start, needs no memory
@@ -42,7 +43,8 @@ def compiles_so_far() -> int:
 class Program:
     """A function whose first argument names a variant. Each is compiled once, by `compile` or on first use.
 
-    Unlike with `jax.jit`, a call with other shapes raises, and never compiles.
+    Unlike with `jax.jit`, a call with other shapes raises, and never compiles. One that is made while a mesh is in
+    use runs on each of its devices: `mesh.on_each` says how, and what `own_results` means.
     """
 
     # For the whole process. What came from the store is not counted.
@@ -50,13 +52,20 @@ class Program:
     lowering_seconds = 0.0
 
     def __init__(
-        self, function: Callable[..., Any], store: ProgramStore | None, *, donate: tuple[str, ...] = (), **fixed: Any
+        self,
+        function: Callable[..., Any],
+        store: ProgramStore | None,
+        *,
+        donate: tuple[str, ...] = (),
+        own_results: bool = False,
+        **fixed: Any,
     ) -> None:
         self._name, self._store = function.__name__, store
         # JAX reuses what it has compiled for the same function, but a CPU program that has run cannot be saved.
         if fixed or store:
             function = functools.update_wrapper(functools.partial(function, **fixed), function)
-        self._jitted = jax.jit(function, static_argnums=0, donate_argnames=donate)
+        self._function, self._jit = function, functools.partial(jax.jit, static_argnums=0, donate_argnames=donate)
+        self._mesh, self._own_results = meshes.current(), own_results
         self._variants: dict[Hashable, jax.stages.Compiled] = {}
         self._shapes: dict[Hashable, str] = {}
 
@@ -66,6 +75,13 @@ class Program:
         if self._shapes.get(variant) != shapes:
             self._variants[variant], self._shapes[variant] = self._load_or_build(variant, args, shapes, stop), shapes
         return self._variants[variant]
+
+    def trace(self, variant: Hashable, *args: Any) -> jax.stages.Traced:
+        function = self._function
+        if self._mesh:
+            args = meshes.placed(self._mesh, args)
+            function = meshes.on_each(self._mesh, function, args, own_results=self._own_results)
+        return self._jit(function).trace(variant, *args)
 
     def _load_or_build(
         self, variant: Hashable, args: tuple[Any, ...], shapes: str, stop: threading.Event | None
@@ -78,7 +94,7 @@ class Program:
             if stop and stop.is_set():
                 raise CancelledError
             began = time.monotonic()
-            lowered = self._jitted.lower(variant, *args)
+            lowered = self.trace(variant, *args).lower()
             Program.built += 1
             Program.lowering_seconds += time.monotonic() - began
         compiled = lowered.compile(_GPU_OPTIONS if jax.default_backend() == "gpu" else None)

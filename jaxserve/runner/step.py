@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from jaxserve.config import EncoderInfo, EngineOptions
+from jaxserve.parallel import mesh as meshes
+from jaxserve.parallel.adapters import SplitSlots
 from jaxserve.runner import batch
 from jaxserve.runner.adapters import AdapterSlots
 from jaxserve.runner.batch import Layout
@@ -93,7 +95,9 @@ class Runner:
         self.window: int | None = None if proposer and proposer.rereads else model.config.widest_window
         self.speculator = Speculator(proposer, self._sampler, self._store, max_rows=max_rows, max_tokens=max_tokens)
         slots = {"max_loras": options.max_loras, "max_rank": options.max_lora_rank, "max_rows": max_rows}
-        self.adapters = AdapterSlots(model, self._store, **slots) if options.enable_lora else None
+        self.mesh = meshes.current()
+        kind = SplitSlots if self.mesh else AdapterSlots
+        self.adapters = kind(model, self._store, **slots) if options.enable_lora else None
         self.encoding: Encoding | None = None
         if encoder or options.max_prompt_embedding_table_size:
             self.encoding = Encoding(
@@ -114,6 +118,12 @@ class Runner:
         self._sharing = Sharing(self._max_rows, cache.page_size)
 
     def launch(self, plan: Plan) -> Launched:
+        if self.mesh is None:
+            return self._launch(plan)
+        with meshes.using(self.mesh):
+            return self._launch(plan)
+
+    def _launch(self, plan: Plan) -> Launched:
         forward, sampler, pipeline, scorer = self.forward, self._sampler, self._pipeline, self._scorer
         forward.set_pages(plan.new_pages)
         if plan.copies:

@@ -17,6 +17,7 @@ import jaxlib
 from jax.experimental import serialize_executable
 
 from jaxserve.errors import InvalidInputError
+from jaxserve.parallel import mesh as meshes
 
 logger = logging.getLogger("jaxserve")
 
@@ -47,7 +48,9 @@ class ProgramStore:
             importlib.import_module("jax.experimental.mosaic.gpu")
         elif jax.config.jax_compilation_cache_dir:  # a CPU program that came from there is saved without its code
             raise InvalidInputError("on a CPU, compile_cache_dir cannot be used beside JAX_COMPILATION_CACHE_DIR")
-        self._context = repr((_surroundings(), model))
+        mesh = meshes.current()
+        self._devices = list(mesh.devices.flat) if mesh else jax.devices()[:1]
+        self._context = repr((_surroundings(), model, mesh and mesh.device_ids.tolist()))
         self._setting_names = sorted(jax.config.values)  # later imports add more
 
     def key(self, *program: object) -> str:
@@ -66,7 +69,7 @@ class ProgramStore:
             if stored != _sealed(key, body):
                 raise ValueError("it is damaged")
             code, inputs, outputs = pickle.loads(body)
-            return serialize_executable.deserialize_and_load(code, inputs, outputs, execution_devices=jax.devices()[:1])
+            return serialize_executable.deserialize_and_load(code, inputs, outputs, execution_devices=self._devices)
         except Exception as error:  # whatever the cause, compiling gives the right program
             logger.warning("The compiled program %s is rebuilt: %s", path, error)
             return None
