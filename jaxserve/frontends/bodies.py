@@ -67,6 +67,11 @@ async def read_body(request: web.Request, *, media: bool = False) -> bytes:
     return request[_BODY]
 
 
+def forget_body(request: web.Request) -> None:
+    """Or it would be kept until the reply has ended."""
+    del request[_BODY]
+
+
 async def read_media_json(request: web.Request) -> bytes:
     """Like `read_body` with `media`, for JSON that has them in base64. It is no more work to parse than any other."""
     if len(raw := await read_body(request, media=True)) > request.client_max_size:

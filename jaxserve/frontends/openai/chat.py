@@ -6,6 +6,7 @@ import string
 import time
 import uuid
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -40,6 +41,12 @@ class _Turn(NamedTuple):
 
 
 async def chat(service: Service, request: web.Request) -> web.StreamResponse:
+    reply, arrived, adapter, media = await _read(service, request)  # apart, so that a large body is not kept
+    with in_callers_terms(reply.spelt):
+        return await reply.send(request, arrived, adapter, media)
+
+
+async def _read(service: Service, request: web.Request) -> tuple["_Messages", float, str | None, dict[str, Any]]:
     body, raw, adapter = await service.read(request, images=True)
     service.check_writes(body)
     arrived = time.monotonic()
@@ -58,12 +65,15 @@ async def chat(service: Service, request: web.Request) -> web.StreamResponse:
 
     asked, fields, ids, urls, guide, turn = await service.serving.client.prepare(prepare, raw)
     ids, media = await conversation.with_images(service, ids, urls)
-    names = {"logprobs": "top_logprobs"}
-    if asked.max_completion_tokens is not None:
-        names["max_tokens"] = "max_completion_tokens"
-    with in_callers_terms(lambda field: names.get(field, field)):
+    with in_callers_terms(partial(_spelt, asked)):
         params = await service.params(fields, [ids], guide, turn.thinking)
-        return await _Messages(service, asked, ids, params, turn).send(request, arrived, adapter, **media)
+    return _Messages(service, asked, ids, params, turn), arrived, adapter, media
+
+
+def _spelt(asked: Chat, field: str) -> str:
+    if field == "max_tokens" and asked.max_completion_tokens is not None:
+        return "max_completion_tokens"
+    return "top_logprobs" if field == "logprobs" else field
 
 
 def _fields(service: Service, body: Body, asked: Chat) -> dict[str, Any]:
@@ -134,7 +144,7 @@ class _Messages(Reply):
 
     def __init__(self, service: Service, asked: Chat, ids: list[int], params: SamplingParams, turn: _Turn) -> None:
         super().__init__(service, asked, [ids], params)
-        self._turn = turn
+        self._turn, self.spelt = turn, partial(_spelt, asked)
         # By choice.
         self._thoughts = [ReasoningParser(turn.thinking) for _ in range(params.n) if turn.thinking != "never"]
         self._calls = [ToolCallParser(turn.form, turn.names) for _ in range(params.n) if turn.form]

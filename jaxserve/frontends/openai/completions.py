@@ -44,7 +44,7 @@ async def complete(service: Service, request: web.Request) -> web.StreamResponse
     params = await service.params(fields, prompts, guide, "never")
     _check_size(asked, prompts, params)
     scored = body.get("prompt_logprobs") is not None
-    return await _Completions(service, asked, prompts, params, scored).send(request, arrived, adapter)
+    return await _Completions(service, asked, prompts, params, scored).send(request, arrived, adapter, {})
 
 
 def _prompts(service: Service, asked: Completion, fields: dict[str, Any]) -> list[list[int]]:

@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from aiohttp import web
 
@@ -97,9 +97,9 @@ class Reply(abc.ABC):
         return {}
 
     async def send(
-        self, request: web.Request, arrived: float, adapter: str | None, **media: object
+        self, request: web.Request, arrived: float, adapter: str | None, media: dict[str, Any]
     ) -> web.StreamResponse:
-        """`media` are further keys of each prompt."""
+        """`media` are further keys of each prompt. It is emptied once the engine has them, since they are large."""
         asked, client = self._asked, self._service.serving.client
         priority = converted("X-Vllm-Priority", _header(request, "X-Vllm-Priority") or asked.priority, int)
         name = _header(request, "X-Request-Id") or asked.request_id
@@ -115,9 +115,12 @@ class Reply(abc.ABC):
             for ids in self._prompts:
                 if streams:
                     await asyncio.sleep(0)  # many short prompts would add up to a stall
-                prompt = {"prompt_token_ids": ids, "cache_salt": asked.cache_salt, **media}
-                stream = await client.open(prompt, self._params, priority=priority, arrived=arrived, adapter=adapter)
+                prompt = {"prompt_token_ids": ids, "cache_salt": asked.cache_salt}
+                stream = await client.open(
+                    prompt | media, self._params, priority=priority, arrived=arrived, adapter=adapter
+                )
                 streams.append(opened.enter_context(stream))
+            media.clear()
             if asked.stream:
                 async with EventStream(request, error_body, last=b"data: [DONE]\n\n") as events:
                     await together(self._stream(*numbered, events) for numbered in enumerate(streams))

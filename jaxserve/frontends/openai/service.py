@@ -12,7 +12,7 @@ from jaxserve.adapters import tensorrt
 from jaxserve.config import adapter_name
 from jaxserve.engine import intake
 from jaxserve.errors import InvalidInputError
-from jaxserve.frontends.bodies import decode, read_body, read_media_json
+from jaxserve.frontends.bodies import decode, forget_body, read_body, read_media_json
 from jaxserve.frontends.errors import NotFoundError, UnsupportedError
 from jaxserve.frontends.limits import LONG
 from jaxserve.frontends.openai.bodies import Body, converted, refuse_unsupported
@@ -62,6 +62,7 @@ class Service:
     async def read(self, request: web.Request, *, images: bool = False) -> Call:
         """With `images`, the caller holds the rest of the body to its limit."""
         raw = await (read_media_json if images and self.takes_images else read_body)(request)
+        forget_body(request)
         body = decode(raw, dict[str, Any])
         adapter = await self.adapter(converted("model", body.get("model"), str | None))
         refuse_unsupported(body)
