@@ -6,6 +6,7 @@ here go to `jaxserve serve`.
 
     python benchmarks/served_decode.py
     python benchmarks/served_decode.py --streams 1 32 256 --no-peer --quantization int8
+    python benchmarks/served_decode.py --streams 64 --no-peer --adapters 8
 """
 
 import argparse
@@ -34,6 +35,7 @@ import uvloop
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # measures this checkout, whether or not it is installed
 
+from benchmarks.made_up_adapter import write_adapter  # noqa: E402
 from benchmarks.made_up_tokenizer import write_tokenizer  # noqa: E402
 from jaxserve.v1 import inference_pb2 as pb  # noqa: E402
 from jaxserve.v1.inference_pb2_grpc import InferenceStub  # noqa: E402
@@ -105,12 +107,16 @@ def server_info(address: str) -> pb.InfoResponse:
 
 
 def client_process(
-    address: str, prompts: list[list[int]], max_tokens: int, connected: threading.Barrier, timeout: float
+    address: str,
+    prompts: list[tuple[list[int], str | None]],
+    max_tokens: int,
+    connected: threading.Barrier,
+    timeout: float,
 ) -> list[Arrivals]:
     params = pb.SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
 
-    async def stream(channel: grpc.aio.Channel, prompt: list[int]) -> Arrivals:
-        request = pb.GenerateRequest(prompt_token_ids=prompt, sampling_params=params)
+    async def stream(channel: grpc.aio.Channel, prompt: tuple[list[int], str | None]) -> Arrivals:
+        request = pb.GenerateRequest(prompt_token_ids=prompt[0], adapter=prompt[1], sampling_params=params)
         call = InferenceStub(channel).GenerateStream(request, timeout=timeout)
         # The monotonic clock is the same in every process.
         return [(time.monotonic(), len(response.outputs[0].token_ids)) async for response in call]
@@ -138,7 +144,7 @@ def window(streams: list[Arrivals], skipped: int, timed: int) -> tuple[float, fl
     return start, end
 
 
-def measure(address: str, count: int, context: int, timed: int, timeout: float) -> tuple[float, float]:
+def measure(address: str, count: int, context: int, timed: int, timeout: float, adapters: int) -> tuple[float, float]:
     """The mean time per token and the 99th percentile of the gaps between a stream's messages, in ms."""
     info = server_info(address)
     # The first stream decodes while the later prompts are read, so it is ahead of the mean by half of those steps,
@@ -156,7 +162,8 @@ def measure(address: str, count: int, context: int, timed: int, timeout: float) 
         if not fits:
             raise BenchmarkError(f"{count} streams of {total} tokens need a larger {flag}")
 
-    prompts = np.random.default_rng(count).integers(info.vocab_size, size=(count, prompt_length)).tolist()
+    ids = np.random.default_rng(count).integers(info.vocab_size, size=(count, prompt_length)).tolist()
+    prompts = [(its, f"adapter{i % adapters}" if adapters else None) for i, its in enumerate(ids)]
     clients = min(math.ceil(count / STREAMS_PER_CLIENT_PROCESS), max((os.cpu_count() or 1) // 2, 1))
     spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
     with spawn.Manager() as manager, ProcessPoolExecutor(clients, spawn) as pool:
@@ -187,6 +194,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 32], help="concurrent streams (default: 1 32)")
     parser.add_argument("--context", type=int, default=1024, help="mean context while timed (default: 1024)")
     parser.add_argument("--tokens", type=int, default=256, help="timed tokens of each stream (default: 256)")
+    parser.add_argument("--adapters", type=int, default=0, help="random adapters of rank 16, which the streams share")
     parser.add_argument("--no-peer", action="store_true", help="time the server alone")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each stage (default: 300)")
     args, serve_flags = parser.parse_known_args()
@@ -215,7 +223,7 @@ def run(args: argparse.Namespace, serve_arguments: list[str]) -> None:
         print("streams  ms/token  p99 gap ms  tokens/s  peer ms  speed", flush=True)
         for count in args.streams:
             try:
-                ms, gap = measure(address, count, args.context, args.tokens, args.timeout)
+                ms, gap = measure(address, count, args.context, args.tokens, args.timeout, args.adapters)
             except BenchmarkError as error:  # the other rows are still worth having
                 faults.append(str(error))
                 continue
@@ -240,6 +248,8 @@ def main() -> None:
         if not any(args.model.glob("tokenizer*")) and not any("tokenizer" in flag for flag in serve_flags):
             write_tokenizer(folder, args.model)
             flags.append(f"--tokenizer={folder}")
+        for i in range(args.adapters):
+            flags.append(f"--lora-modules=adapter{i}={write_adapter(Path(folder, str(i)), args.model, 16, i)}")
         try:
             run(args, [str(args.model), *flags, *serve_flags])
         except BenchmarkError as error:
