@@ -50,9 +50,7 @@ class Engine:
         if runner.adapters is not None:
             runner.adapters.source = self.adapters.staged
             self.adapters.begin(runner.adapters.stage)
-        self.info = replace(
-            info, logits_processors=tuple(options.logits_processors or ()), adapters=self.adapters.paths()
-        )
+        self.info = replace(info, logits_processors=tuple(runner.processors), adapters=self.adapters.paths())
         self._runner: Runner | None = runner
         self._pending: Launched | None = None
         self._compiles_at_ready = compiles_so_far()

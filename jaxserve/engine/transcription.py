@@ -18,7 +18,7 @@ from jaxserve.engine.client import EngineClient, Stream
 from jaxserve.engine.progress import Progress
 from jaxserve.errors import GenerationError, InvalidInputError
 from jaxserve.media import audio
-from jaxserve.media.whisper import Whisper
+from jaxserve.media.whisper import TIMESTAMPS, Whisper
 from jaxserve.params import SamplingParams
 from jaxserve.request import Media, RequestOutput
 from jaxserve.text.tokenizer import Tokenizer
@@ -86,10 +86,11 @@ class Job:
         self._before, self._prefix = self._earlier_text(prompt), prefix
         self._zero: int | None = None  # the first timestamp, if they are wanted
         if checks.boolean("timestamps", timestamps):
-            if whisper.no_timestamps is None or whisper.no_timestamps + 1 not in self._tokenizer.vocabulary.known:
+            self._zero = (whisper.no_timestamps or 0) + 1
+            if TIMESTAMPS not in info.logits_processors or self._zero not in self._tokenizer.vocabulary.known:
                 raise InvalidInputError(f"timestamps are not supported: {info.model} has no tokens for them")
-            self._zero = whisper.no_timestamps + 1
-            self.params = replace(self.params, bad_words_ids=[*(self.params.bad_words_ids or ()), [self._zero - 1]])
+            processors: Any = self.params.logits_processors or {}
+            self.params = replace(self.params, logits_processors={**processors, TIMESTAMPS: 1})
         self.pieces = self._pieces(recording)
         self.progress: list[Progress] = []  # of its requests, on a shared engine
         self._segments: list[Segment] = []
@@ -115,7 +116,7 @@ class Job:
         opening = whisper.opening
         if whisper.languages and self.language:
             opening = [whisper.start, whisper.languages[self.language], *filter(None, [whisper.tasks.get(self._task)])]
-        last = filter(None, [self._zero or whisper.no_timestamps])
+        last = [] if self._zero or whisper.no_timestamps is None else [whisper.no_timestamps]
         return heard | {"prompt_token_ids": [*self._before, *opening, *last]}
 
     def add(self, piece: Piece, results: Sequence[RequestOutput]) -> Piece | None:

@@ -10,6 +10,8 @@ from jaxserve.media import audio
 from jaxserve.params import SamplingParams
 from jaxserve.request import Media
 
+TIMESTAMPS = "whisper_timestamps"  # the logits processor that every Whisper has
+
 
 @dataclass(frozen=True, kw_only=True)
 class Whisper:
@@ -21,6 +23,7 @@ class Whisper:
     language: str | None  # a fine-tune may name its own
     tasks: dict[str, int]
     no_timestamps: int | None  # the timestamps follow it in the vocabulary
+    latest_start: int  # the most that a clip's first timestamp may be, in the encoder's outputs
     previous: int | None  # opens the text that came before
     banned: list[int]
     banned_first: list[int]

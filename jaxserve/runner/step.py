@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxserve import checks
 from jaxserve.config import EncoderInfo, EngineOptions
 from jaxserve.parallel import mesh as meshes
 from jaxserve.parallel.adapters import SplitSlots
+from jaxserve.params import MAX_PROCESSORS
 from jaxserve.runner import batch
 from jaxserve.runner.adapters import AdapterSlots
 from jaxserve.runner.batch import Layout
@@ -73,7 +75,9 @@ class Runner:
         )
         entries, positions = _GPU_SLICES if gpu else _CPU_SLICES
         sizes = {"max_rows": max_rows, "vocab_size": model.config.vocab_size, "size": min(entries, max_rows)}
-        processors = load_processors(options.logits_processors or {}, model.config.vocab_size)
+        sources = (options.logits_processors or {}) | getattr(model, "logits_processors", {})
+        checks.items("logits_processors, with the model's own,", sources, MAX_PROCESSORS)
+        processors = self.processors = load_processors(sources, model.config.vocab_size)
         self._pipeline = Pipeline(self._weights, self._store, self._sampler, processors, **sizes)
         self._scorer = PromptScorer(self._weights, self._store, max_rows=max_rows, size=min(positions, max_tokens))
         self.guides, proposer = Guides(model.config.vocab_size, eos_token_ids), None

@@ -190,6 +190,7 @@ def _whisper_settings(raw: _Json, generation: _Json, features: _Json) -> Whisper
         language=None,
         tasks=named("task_to_id"),
         no_timestamps=token("no_timestamps_token_id", generation.get("no_timestamps_token_id")),
+        latest_start=checks.integer(latest := "max_initial_timestamp_index", generation.get(latest, vocab_size), 0),
         previous=token("prev_sot_token_id", generation.get("prev_sot_token_id")),
         banned=banned("suppress_tokens"),
         banned_first=banned("begin_suppress_tokens"),

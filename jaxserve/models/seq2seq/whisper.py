@@ -1,10 +1,15 @@
 """Whisper: the tensors that make its weights, its convolutions and its learned positions."""
 
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Int32
 
+from jaxserve.media import whisper
 from jaxserve.models.batch import Batch
 from jaxserve.models.seq2seq.blocks import ACTIVATIONS, Seq2Seq, Weights
 from jaxserve.models.seq2seq.config import Seq2SeqConfig
@@ -25,6 +30,29 @@ class Convolution(nnx.Module):
         return ACTIVATIONS["gelu"](y + self.bias[...])
 
 
+def timed(
+    zero: int,
+    latest: int,
+    end: int,
+    logits: Array,
+    tokens: Int32[Array, " width"],
+    length: Array,
+    first: Array,
+    _: Array,
+) -> Float32[Array, " vocab"]:
+    """Whisper's rules for timestamps, the first of which is `zero`: one opens each phrase, and a later one closes it."""
+    ids, stamps = jnp.arange(len(logits)), jnp.where(jnp.arange(len(tokens)) >= first, tokens, -1)
+    is_stamp, after_stamp = ids >= zero, stamps[length - 1] >= zero
+    opened = after_stamp & ((length - first < 2) | (stamps[length - 2] >= zero))
+    closed = after_stamp & ~opened  # the next phrase may open at that very time
+    banned = (ids == zero - 1) | (opened & is_stamp) | (closed & (ids < end))
+    banned |= is_stamp & (ids <= stamps.max() - closed)
+    banned |= (length == first) & (~is_stamp | (ids - zero > latest))
+    logits = jnp.where(banned, -jnp.inf, logits)
+    # Neighbouring times share the chance of one event, so their sum competes with the likeliest word.
+    return jnp.where((jax.nn.logsumexp(logits[zero:]) > logits[:zero].max()) & ~is_stamp, -jnp.inf, logits)
+
+
 class Whisper(Seq2Seq):
     HEAD = "proj_out.weight"
     SPARE = ()
@@ -34,6 +62,13 @@ class Whisper(Seq2Seq):
         self.conv1, self.conv2 = Convolution(weights, "conv1", 1), Convolution(weights, "conv2", 2)
         self.encoder_positions = nnx.Param(weights["encoder.positions"])
         self.positions = nnx.Param(weights["decoder.positions"])
+
+    @property
+    def logits_processors(self) -> dict[str, Any]:
+        settings, ends = whisper.Whisper.of(self.encoder_info), self.config.eos_token_ids
+        if settings.no_timestamps is None or settings.no_timestamps + 1 == self.config.vocab_size or not ends:
+            return {}
+        return {whisper.TIMESTAMPS: partial(timed, settings.no_timestamps + 1, settings.latest_start, ends[0])}
 
     def encoder_input(self, data: Float32[Array, "items bins frames"]) -> tuple[Array, None]:
         return self.conv2(self.conv1(data.swapaxes(1, 2))) + self.encoder_positions[...], None
