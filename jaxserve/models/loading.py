@@ -21,7 +21,7 @@ from jaxserve.models import converted, llama, quant, streamed
 from jaxserve.models.config import CONFIG_FILES, DTYPES, ModelConfig, read_config
 from jaxserve.models.layers import Quantized
 from jaxserve.models.source import Source, choose_quantization, make_source, stored_tensors
-from jaxserve.models.weights import Layout, Tensor, read_each, read_tensors, stacked_shape
+from jaxserve.models.weights import FLOATS, Layout, Tensor, read_each, read_tensors, stacked_shape
 
 logger = logging.getLogger("jaxserve")
 
@@ -38,6 +38,7 @@ class Unread:
     quantization: str | None
     source: Source | None  # None for random weights
     on_device: float = 1.0  # the fraction of the layers that is not streamed
+    spread: Callable[[str, Any], Any] | None = None  # puts each weight on a mesh
 
     def outline(self) -> llama.Llama:
         """The model with shapes in place of arrays, which is all that compiling needs."""
@@ -57,11 +58,12 @@ class Unread:
         return llama.Llama(self.config, weights, self.quantization)
 
     def load(self) -> llama.Llama:
-        weights = stored_weights(self.source, self.dtype, self._placer()) if self.source else self._random_weights()
+        source, views = self.source, self.spread is not None
+        weights = stored_weights(source, self.dtype, self._placer(), views) if source else self._random_weights()
         return llama.Llama(self.config, weights, self.quantization)
 
     def _placer(self) -> Callable[[str, Any], Any]:
-        return streamed.placer(self.config.num_layers, self.on_device)
+        return self.spread or streamed.placer(self.config.num_layers, self.on_device)
 
     @property
     def _ordered(self) -> bool:
@@ -153,9 +155,15 @@ def open_llama(
 
 
 def stored_weights(
-    source: Source, dtype: jnp.dtype, place: Callable[[str, Any], Any] = lambda _, weight: jax.device_put(weight)
+    source: Source,
+    dtype: jnp.dtype,
+    place: Callable[[str, Any], Any] = lambda _, weight: jax.device_put(weight),
+    views: bool = False,
 ) -> dict[str, Array | Quantized]:
-    """Stacks, converts and quantises on the host, so that the device holds nothing but the finished weights."""
+    """Stacks, converts and quantises on the host, so that the device holds nothing but the finished weights.
+
+    With `views`, `place` gets a weight of floats as a list of its unread parts, to take what it needs.
+    """
     device = jax.config.jax_default_device  # a setting of the calling thread
 
     def load(name: str) -> Array | Quantized:
@@ -164,6 +172,8 @@ def stored_weights(
         if source.quantization and name in source.quantized:
             stacks = (_stack([source.read_quantized(part) for part in stack]) for stack in source.stacks(name))
             weight = _joined([quant.make_weight(source.quantization, fields) for fields in stacks])
+        elif views and all(source.tensors[part].dtype in FLOATS for part in parts):
+            weight = [source.tensors[part].view() for part in parts]
         else:
             weight = read_tensors(source.tensors, parts, dtype).reshape(stacked_shape(parts))
         with jax.default_device(device):

@@ -44,6 +44,10 @@ class Tensor(abc.ABC):
         self.read_into(values)
         return values.reshape(self.shape)
 
+    def view(self) -> np.ndarray:
+        """As `read`. Where the format allows, only what is taken from the array is read."""
+        return self.read()
+
 
 @dataclass(frozen=True)
 class _SafeTensor(Tensor):
@@ -54,6 +58,12 @@ class _SafeTensor(Tensor):
             file.seek(self.offset)
             if file.readinto(values.view(np.uint8).data) != values.nbytes:
                 raise CheckpointError(f"{self.path} was cut off while it was being read. Download it again.")
+
+    def view(self) -> np.ndarray:
+        try:
+            return np.memmap(self.path, TYPES[self.dtype], "r", self.offset, self.shape)
+        except ValueError:
+            raise CheckpointError(f"{self.path} was cut off while it was being read. Download it again.") from None
 
 
 def list_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
