@@ -36,7 +36,8 @@ class Scheme:
     symmetric: bool = True
     ordered: bool = False  # a group's inputs need not be neighbours
     activations: Literal["fp8", "fp8_static", "int8"] | None = None  # what it was made for
-    lowered: Literal["each", "word"] | None = None  # GPTQ v1 stores zero points less 1; a word may borrow between them
+    # GPTQ v1 stores zero points less 1. AutoGPTQ wraps each 0 by itself; GPTQModel borrows from the next in the word.
+    lowered: Literal["each", "word"] | None = None
 
     def quantization(self, widths: Iterable[int]) -> str:
         """The weight type that holds it. A wider group than the kernel's, or a ragged one, repeats its scale."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import jax.numpy as jnp
@@ -151,6 +151,11 @@ def make_source(
     spare = {name for name in tensors if name.endswith("rotary_emb.inv_freq")}.union(kv_scales.values())
     # As in transformers, a stored head is used even if the configuration ties it to the embedding.
     layout = llama.layout(config, own_head=llama.HEAD in tensors or not config.tie_word_embeddings)
+    if config.scheme and config.family.joined:  # GPTQModel saves Phi-3's gate and up projections apart
+        apart = llama.layout(replace(config, model_type="llama"), own_head=False)
+        for weight in llama.projections(layout):
+            if all(name.removesuffix("weight") + "qweight" in tensors for name in apart[weight]):
+                layout[weight] = apart[weight]
     shapes = {name: shape for parts in layout.values() for name, shape in parts.items()}
     quantized = llama.projections(layout) if quantization else []
     if config.quantization:

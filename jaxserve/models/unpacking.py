@@ -125,8 +125,7 @@ class Projection:
         return fields
 
     def _per_row(self, values: np.ndarray) -> np.ndarray:
-        rows = np.repeat(values, self.scheme.block, axis=0)[: self.outputs]
-        return np.broadcast_to(rows, (self.outputs, self._scales[1]))
+        return np.broadcast_to(values, self._scales)[np.arange(self.outputs) // self.scheme.block]
 
     def _read(self, name: str, dtype: jnp.dtype | type) -> np.ndarray:
         return read_tensors(self.tensors, [name], jnp.dtype(dtype)).reshape(self.tensors[name].shape)
