@@ -1,5 +1,6 @@
 """Adapters, images and encoder prompts behind the router."""
 
+import contextlib
 import random
 from types import SimpleNamespace
 
@@ -116,10 +117,14 @@ def test_a_whisper_is_refused_at_the_start(tmp_path):
         Service(EngineOptions(model=str(write_whisper(tmp_path))), TgiOptions(), "")
 
 
-def warmed(shard):
-    assert not shard.call("Info").use_prefix_caching
-    capacity = shard.warm_up(1, BUDGET, 1).max_supported_total_tokens
-    return Router(shard, capacity, BUDGET, caches=False)
+@contextlib.contextmanager
+def warmed(folder, *flags, **variables):
+    with Shard(folder, *flags, JAX_LOG_COMPILES="1", **QUICK_COMPILES, **variables) as shard:
+        assert not shard.call("Info").use_prefix_caching
+        capacity = shard.warm_up(1, BUDGET, 1).max_supported_total_tokens
+        compiles = shard.log.count("Finished XLA compilation")
+        yield Router(shard, capacity, BUDGET, caches=False)
+        assert shard.log.count("Finished XLA compilation") == compiles > 0
 
 
 def assert_equal(entries, cases, key="token_ids"):
@@ -143,9 +148,9 @@ def test_more_adapters_than_slots_in_one_batch(tmp_path):
     answers, names = load_reference("adapters"), ["all", "plain", "none", "patterns", "all", "rslora"]
     listed = ",".join(f"{name}={adapters.SAVED / name}" for name in {*names} - {"none"})
     flags = "--max-num-seqs=4", "--max-loras=2", "--kv-cache-tokens=1024"
-    with Shard(adapters.MODELS["llama"](tmp_path), *flags, LORA_ADAPTERS=listed, **QUICK_COMPILES) as shard:
-        router, cases = warmed(shard), [answers[name][1] for name in names]
-        text = shard.tokenizer.decode(cases[0]["prompt_token_ids"])
+    with warmed(adapters.MODELS["llama"](tmp_path), *flags, LORA_ADAPTERS=listed) as router:
+        cases = [answers[name][1] for name in names]
+        text = router.shard.tokenizer.decode(cases[0]["prompt_token_ids"])
         *entries, unknown = router.run(
             *(request(text, 16, adapter_id=None if name == "none" else name) for name in [*names, "other"])
         )
@@ -158,8 +163,7 @@ def test_more_adapters_than_slots_in_one_batch(tmp_path):
 def test_image_chunks(tmp_path, name):
     answers = load_reference("vision")[name]["cases"]
     flags = "--max-num-seqs=4", "--max-num-images=3", "--kv-cache-tokens=4096"
-    with Shard(write_tiny_vision(tmp_path, name), *flags, **QUICK_COMPILES) as shard:
-        router = warmed(shard)
+    with warmed(write_tiny_vision(tmp_path, name), *flags) as router:
         router.image_tokens = 7 * BLOCK  # more than they have, as TGI's router counts for SmolVLM
         asked = [(text, [picture(*each) for each in pictures]) for text, pictures in vision.CASES]
         assert_equal(router.run(*(with_images(*each) for each in asked * 2)), answers * 2)
@@ -168,7 +172,7 @@ def test_image_chunks(tmp_path, name):
             (with_images(f"![]({data_url(picture(0, 3, 3))})", []), 0, "an image's link as text"),
             (with_images(*asked[1]), 1, "no fewer tokens for an image"),
         ]:
-            router = Router(shard, 4096, BUDGET, caches=False)
+            router = Router(router.shard, 4096, BUDGET, caches=False)
             router.image_tokens = tokens
             with fails("INTERNAL", cause):
                 router.run(message)
@@ -178,7 +182,7 @@ def test_image_chunks(tmp_path, name):
 def test_t5_with_too_few_of_the_encoders_pages_for_a_batch(tmp_path):
     answers = load_reference("seq2seq")["t5_gated"]
     flags = "--max-num-seqs=4", "--kv-cache-tokens=640", "--cross-kv-cache-fraction=0.1", "--max-model-len=64"
-    with Shard(write_t5(tmp_path), *flags, **QUICK_COMPILES) as shard:
-        entries = warmed(shard).run(*(request(text, 24) for text in answers["given"] * 2))
+    with warmed(write_t5(tmp_path), *flags) as router:
+        entries = router.run(*(request(text, 24) for text in answers["given"] * 2))
         assert_equal(entries, answers["cases"] * 2, "tokens")
         assert [entry.end.text for entry in entries] == [case["text"] for case in answers["cases"] * 2]
