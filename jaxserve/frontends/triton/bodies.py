@@ -133,7 +133,8 @@ def _tensor(port: Port, value: Any) -> Tensor:
 
 def _sizes(value: Any) -> list[int]:
     """Of nested lists, as deep as those of a level are all alike."""
-    sizes, level = [], [value]
+    sizes: list[int] = []
+    level = [value]
     while level and all(isinstance(one, list) and len(one) == len(level[0]) for one in level) and len(sizes) < 6:
         sizes.append(len(level[0]))
         level = [item for one in level for item in one]

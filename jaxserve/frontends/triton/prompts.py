@@ -37,9 +37,9 @@ def read_prompt(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer |
     if (decoder := decoder_ids(row, info, tokenizer)) is not None:
         if table is not None:
             raise InvalidInputError(f"prompt_embedding_table cannot be used with {info.model}, an encoder-decoder")
-        given = {"encoder_prompt": ids, "decoder_prompt": decoder}
-        return Prompt(given=given, ids=decoder, shown=decoder, length=len(ids))
-    given = {"prompt_token_ids": ids} | ({} if table is None else {"prompt_embedding_table": table})
+        sides = {"encoder_prompt": ids, "decoder_prompt": decoder}
+        return Prompt(given=sides, ids=decoder, shown=decoder, length=len(ids))
+    given: dict[str, Any] = {"prompt_token_ids": ids} | ({} if table is None else {"prompt_embedding_table": table})
     if not (found and info.encoder):
         return Prompt(given=given, ids=ids, shown=ids, length=len(ids))
     given = intake.expanded(info, tokenizer, given | {"multi_modal_data": {"image": found}})
