@@ -151,7 +151,7 @@ def parse_config(
     """Has the defaults of transformers' classes, which take seconds to import and let unsupported values by."""
     family = FAMILIES[model_type]
     raw = {key: value for key, value in {**family.defaults, **raw, **family.fixed}.items() if value is not None}
-    sizes = {ours: checks.integer(theirs, raw.get(theirs), 1) for ours, theirs in _SIZES.items()}
+    sizes: dict[str, Any] = {ours: checks.integer(theirs, raw.get(theirs), 1) for ours, theirs in _SIZES.items()}
     heads = sizes["num_heads"]
     kv_heads = checks.integer("num_key_value_heads", raw.get("num_key_value_heads", heads), 1)
     if heads % kv_heads:

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Float32, Int, Int32, UInt8, UInt32
 
 from jaxserve.errors import CheckpointError
@@ -127,7 +128,7 @@ class Projection:
     def _per_row(self, values: np.ndarray) -> np.ndarray:
         return np.broadcast_to(values, self._scales)[np.arange(self.outputs) // self.scheme.block]
 
-    def _read(self, name: str, dtype: jnp.dtype | type) -> np.ndarray:
+    def _read(self, name: str, dtype: DTypeLike) -> np.ndarray:
         return read_tensors(self.tensors, [name], jnp.dtype(dtype)).reshape(self.tensors[name].shape)
 
     def _read_scale(self) -> Float32[np.ndarray, "rows groups"]:
@@ -140,7 +141,7 @@ class Projection:
         if name not in self.tensors:
             return np.zeros((1, 1), np.int8)
         if not self._by_column and self.tensors[name].dtype != "I32":
-            return self._read(name, TYPES.get(self.tensors[name].dtype, jnp.int8)).reshape(-1, self._scales[1])
+            return self._read(name, TYPES.get(self.tensors[name].dtype, TYPES["I8"])).reshape(-1, self._scales[1])
         words = self._read(name, jnp.int32).view(np.uint32)
         if self.scheme.lowered == "word":
             words += 0xFFFFFFFF // (2**bits - 1)  # a 1 in each place
