@@ -128,7 +128,10 @@ class _Service:
     async def _info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
         _refuse_unknown_fields(request)
         info = self._client.info
-        now = {"adapters": list(await self._client.adapters()), "encoder": info.encoder and info.encoder.kind}
+        now: dict[str, Any] = {
+            "adapters": list(await self._client.adapters()),
+            "encoder": info.encoder and info.encoder.kind,
+        }
         return pb.InfoResponse(
             version=__version__,
             max_queued_requests=self._client.max_queued_requests,

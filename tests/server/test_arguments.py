@@ -129,7 +129,7 @@ def test_a_bad_file_is_named(serve, tmp_path, text, named):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("--tensor-parallel-size 2", "--tensor-parallel-size 2 is not supported: .* one for each card"),
+        ("--data-parallel-size 2", "--data-parallel-size 2 is not supported: .* one for each card"),
         ("--enforce-eager", "--enforce-eager is not supported: .*--compile-cache-dir"),
         ("--no-enable-chunked-prefill", "--max-num-batched-tokens"),
         ("--fully-sharded-loras", "--lora-modules"),

@@ -12,7 +12,7 @@ from jaxserve.frontends.limits import LONG, MAX_MESSAGES
 from jaxserve.frontends.openai.bodies import Conversation, Tool, converted, without_nulls
 from jaxserve.frontends.openai.service import Service
 from jaxserve.media import images
-from jaxserve.text.chat import content_text, images_of
+from jaxserve.text.chat import content_text, image_parts, images_of
 
 MAX_TOOLS = 512
 
@@ -39,8 +39,9 @@ def render(service: Service, chat: Conversation) -> str:
 
 def image_urls(service: Service, chat: Conversation, size: int) -> dict[str, str]:
     """By field. `size` is the body's, which may be past `max_request_bytes` only by these."""
-    found = images_of(checks.items("messages", chat.messages, MAX_MESSAGES))
-    images.check_count(service.serving.client.info, len(found))
+    messages = checks.items("messages", chat.messages, MAX_MESSAGES)
+    images.check_count(service.serving.client.info, sum(1 for _ in image_parts(messages)))
+    found = images_of(messages)
     for field, url in found:
         if not isinstance(url, str):
             checks.refuse(field, "a part whose URL is a string", url)

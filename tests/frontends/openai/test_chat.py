@@ -272,7 +272,7 @@ def test_the_servers_defaults_apply(clients):
     [
         ({"messages": []}, "messages must be a list of at least one"),
         ({"messages": [{"role": "user"}]}, r"messages\[0\].content must be"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "a list of text parts"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "takes no images"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "refused by the chat template: unknown role"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, r"messages\[0\].tool_calls\[0\].function is wrong"),
         ({"messages": dictate("a") * 8193}, "messages may have at most 8192"),
