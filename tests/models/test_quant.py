@@ -72,9 +72,8 @@ def test_a_card_without_fp8_arithmetic_keeps_its_activations_and_is_told(tmp_pat
     x = np.random.default_rng(0).standard_normal((3, 256)).astype(np.float32)
     matrix = load_file(folder / "model.safetensors")["model.layers.0.self_attn.o_proj.weight"]
     monkeypatch.setattr("jaxserve.models.loading.logger.propagate", True)
-    monkeypatch.setattr(
-        "jaxserve.models.streamed.placer", lambda *_: lambda _, weight: weight
-    )  # it needs a real device
+    # The real one asks for a device, and these are made up.
+    monkeypatch.setattr("jaxserve.models.streamed.placer", lambda *_: lambda _, weight: jax.device_put(weight))
     for capability, told in (("8.9", False), ("10.0", False), ("8.6", True)):
         card = types.SimpleNamespace(compute_capability=capability, device_kind="A card")
         with monkeypatch.context() as patch:
