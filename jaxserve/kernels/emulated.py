@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from jaxserve.kernels.layouts import TILED, Boxes, Ref, padded
-from jaxserve.kernels.matrix import unpack_int4
+from jaxserve.kernels.matrix import split_groups, unpack_int4
 
 
 def _take(array: Array, index: Array) -> Array:
@@ -122,13 +122,12 @@ def copy_boxes(ref: Ref, boxes: Boxes, at: Sequence[ArrayLike], tiles: Ref, barr
     publish_tiles()
 
 
-def widen_levels(tile: Ref, first: int, groups: Ref, dtype: Any) -> Float[Array, "64 64"]:
+def widen_levels(tile: Ref, first: int, groups: Ref, dtype: Any, later: Ref = None) -> Float[Array, "64 64"]:
     if groups is None:
         return tile[...][:, first : first + 64].astype(dtype)
-    runs, words = tile[...][:, first // 8 : first // 8 + 8], groups[...][:, None]
-    levels = unpack_int4(runs).astype(dtype)
-    scale = lax.bitcast_convert_type(words >> 16 << 16, jnp.float32)
-    return (levels - (words & 15).astype(dtype)) * scale.astype(dtype)
+    levels = unpack_int4(tile[...][:, first // 8 : first // 8 + 8]).astype(dtype)
+    scale, zero = split_groups(jnp.stack([groups[...], (groups if later is None else later)[...]], 1).repeat(32, 1))
+    return (levels - zero.astype(dtype)) * scale.astype(dtype)
 
 
 def multiply(acc: Ref, left: Float[Array, "m k"], right: Ref) -> None:
