@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,6 +12,7 @@ from jaxtyping import Float32
 from jaxserve.params import SamplingParams
 
 MAX_LOGITS_BYTES = 256 << 20  # that one request may ask for
+DEFAULT_RETENTION = 35  # of 0 to 100, as in TensorRT-LLM
 
 type FinishReason = Literal["stop", "length", "abort", "error"]
 type Scored = list[tuple[int, float, int]]  # (token id, logprob, rank) of one token, then of the likeliest ones
@@ -44,6 +45,15 @@ class Media(msgspec.Struct, frozen=True, array_like=True):
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
+class Retention(NamedTuple):
+    """How much it is worth to keep a range of the prompt in the prefix cache."""
+
+    start: int | None  # None for the output
+    end: int | None  # None for the prompt's end
+    priority: int
+    seconds: float | None = None  # from the request's end until the default applies again
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One prompt to continue. Every protocol becomes this."""
@@ -57,6 +67,7 @@ class Request:
     adapter: str | None = None  # its name on the way to the engine; from there on, the digest of its content
     media: tuple[Media, ...] = ()  # in the prompt's order
     banned_first: tuple[int, ...] = ()  # ids that the first output token may not be
+    retention: tuple[Retention, ...] = ()
 
 
 class Detail(msgspec.Struct, array_like=True, gc=False):

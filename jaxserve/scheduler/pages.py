@@ -1,19 +1,42 @@
 """The pool of cache pages: who holds them, which prefixes they keep, and which is evicted next."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int32, Int64, Shaped, UInt16
+from jaxtyping import Float64, Int32, Int64, Shaped, UInt16
 from numpy.typing import ArrayLike
 
+from jaxserve.request import DEFAULT_RETENTION
+
 type Pages = Int64[np.ndarray, " count"]
+# A retention priority, and the time at which it ends; or, until the scheduler is next told the time, minus its seconds.
+type Marks = Float64[np.ndarray, "count 2"]
 
 PAGE = np.dtype(np.int64)  # a row's page table is kept as the bytes of these
 KEY_BYTES = 16
 _KEY = np.dtype(f"V{KEY_BYTES}")
 _PAGE_HASH = hashlib.blake2b(digest_size=KEY_BYTES)  # copying one is quicker than making one
+UNMARKED = np.array([DEFAULT_RETENTION, np.inf])
+
+
+class Listed(NamedTuple):
+    """Cached pages, as they were at one moment."""
+
+    pages: Pages
+    keys: Shaped[np.ndarray, " count"]
+    marks: Marks
+
+    @staticmethod
+    def join(parts: Sequence["Listed"]) -> "Listed":
+        return Listed(*map(np.concatenate, zip(*parts, strict=True))) if parts else _NONE_LISTED
+
+    def take(self, which: np.ndarray | slice) -> "Listed":
+        return Listed(*(column[which] for column in self))
+
+
+_NONE_LISTED = Listed(np.zeros(0, PAGE), np.zeros(0, _KEY), np.zeros((0, 2)))
 
 
 class PagePool(NamedTuple):
@@ -22,6 +45,8 @@ class PagePool(NamedTuple):
     keys: Shaped[np.ndarray, " pages"]  # the hash of the prefix that ends with this page
     tags: UInt16[np.ndarray, " pages"]  # bits of the key, quick to scan; 0 if the page is not cached
     followers: Int32[np.ndarray, " pages"]  # the page that was last cached after this one: a guess, which may be stale
+    marks: Marks | None = None  # None while all have the default
+    evicted: tuple[Listed, ...] | None = None  # with a host tier: what it has not been offered yet
 
 
 def empty_pool(size: int) -> PagePool:
@@ -35,7 +60,20 @@ def allocate(pool: PagePool, count: int) -> tuple[PagePool, Pages]:
     if not count:
         return pool, pages
     refs, tags = updated(pool.refs, pages, 1), updated(pool.tags, pages, 0)
-    return PagePool(refs, pool.free[count:], pool.keys, tags, pool.followers), pages
+    marks, evicted = pool.marks, pool.evicted
+    if evicted is not None and len(cached := pages[pool.tags[pages] != 0]):
+        evicted += (listed(pool, cached),)
+    if marks is not None and (marks[pages] != UNMARKED).any():
+        marks = updated(marks, pages, UNMARKED)
+    return PagePool(refs, pool.free[count:], pool.keys, tags, pool.followers, marks, evicted), pages
+
+
+def listed(pool: PagePool, pages: Pages) -> Listed:
+    return Listed(pages, pool.keys[pages], unmarked(len(pages)) if pool.marks is None else pool.marks[pages])
+
+
+def unmarked(count: int) -> Marks:
+    return np.broadcast_to(UNMARKED, (count, 2))
 
 
 def share(pool: PagePool, pages: Pages) -> PagePool:
@@ -65,8 +103,9 @@ def remember(pool: PagePool, pages: Pages, keys: bytes, predecessors: Pages) -> 
         pool.refs,
         pool.free,
         updated(pool.keys, pages, np.frombuffer(keys, _KEY)),
-        updated(pool.tags, pages, _tags(keys)),
+        updated(pool.tags, pages, tags_of(keys)),
         updated(pool.followers, predecessors, pages),
+        *pool[5:],
     )
 
 
@@ -85,7 +124,7 @@ def lookup(pool: PagePool, keys: bytes, guess: Pages) -> Pages:
         right = halves[::2] & halves[1::2] & (pool.tags[guess] != 0)
         guess = guess if right.all() else guess[: right.argmin()]
         return np.concatenate([guess, lookup(pool, keys[len(guess) * KEY_BYTES :], guess[:0])])
-    key_of, tag_of, follower_of, tags = pool.keys.item, pool.tags.item, pool.followers.item, _tags(keys)
+    key_of, tag_of, follower_of, tags = pool.keys.item, pool.tags.item, pool.followers.item, tags_of(keys)
     found, page = [], 0
     for index, key in enumerate(np.frombuffer(keys, _KEY).tolist()):
         if key_of(page) != key or not tag_of(page):
@@ -101,11 +140,15 @@ def lookup(pool: PagePool, keys: bytes, guess: Pages) -> Pages:
 def find_each(pool: PagePool, keys: bytes) -> Pages:
     """The cached page for each key, or -1. Of several, it is the one that most rows hold."""
     wanted = np.zeros(2**16, bool)
-    wanted[_tags(keys)] = True
+    wanted[tags_of(keys)] = True
     likely = wanted.take(pool.tags).nonzero()[0]
     likely = likely[pool.refs[likely].argsort(kind="stable")]
     by_key = dict(zip(pool.keys[likely].tolist(), likely.tolist(), strict=True))
     return np.array([by_key.get(key, -1) for key in np.frombuffer(keys, _KEY).tolist()], PAGE)
+
+
+def split_keys(keys: bytes) -> Shaped[np.ndarray, " count"]:
+    return np.frombuffer(keys, _KEY)
 
 
 def unpack(table: bytes) -> Pages:
@@ -141,7 +184,7 @@ def frozen(column: np.ndarray) -> np.ndarray:
     return column
 
 
-def _tags(keys: bytes) -> np.ndarray:
+def tags_of(keys: bytes) -> np.ndarray:
     return np.frombuffer(keys, np.uint16)[:: KEY_BYTES // 2] | 1
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxserve.params import group_size, scores_prompt
-from jaxserve.scheduler import groups, media, pages, slots, window
+from jaxserve.scheduler import groups, media, pages, slots, transfers, window
 from jaxserve.scheduler.pages import KEY_BYTES, frozen
 from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Encode, Plan
 from jaxserve.scheduler.state import SEARCHING, TOKEN, VACANT, Draft, Fork, Job, Limits, State
@@ -15,7 +15,9 @@ type Rows = Int[np.ndarray, " rows"]
 HEADROOM = 0.01
 # A job waits for this many tokens of its prefix if a running row is computing them, or it would keep a copy for good.
 WORTH_WAITING = 256
-_MOST_PASSED = 16  # jobs that a step looks past while they wait for that, for an adapter's slot or for the encoder
+_MOST_PASSED = 16  # jobs that a step looks past while they wait for that, a transfer, an adapter's slot or the encoder
+# Others pass a job during its first fetch from the host, and may take its room; none passes during the second.
+_MOST_FETCHES = 2
 
 _PAGE_BYTES = np.dtype(f"V{pages.PAGE.itemsize}")
 
@@ -92,7 +94,10 @@ def _slide(draft: Draft) -> tuple[list[np.ndarray], bool]:
     window.drop(draft, window.started_rows(draft))
     # A prompt mostly gets back as many pages as it dropped, but not those that it shared.
     while (counts := window.lacking(draft)).sum() > len(draft.pool.free):
-        _preempt_last(draft, columns.promised + columns.ahead < columns.limit)
+        if draft.inbound:
+            draft.let_go(list(draft.inbound)[-1:])
+        else:
+            _preempt_last(draft, columns.promised + columns.ahead < columns.limit)
         short = True
     return window.refill(draft, counts), short
 
@@ -115,6 +120,10 @@ def _fit_decodes(draft: Draft) -> tuple[Rows, Rows, bool]:
         free = len(draft.pool.free)
         if len(growing) <= free:
             return decoding, growing, short
+        if draft.inbound:
+            draft.let_go(list(draft.inbound)[-1:])
+            short = True
+            continue
         if np.any(~unfinished & (columns.since != VACANT)):
             # A row's last token is in flight. Waiting a step for its pages costs less than a recompute.
             growing = _by_rank(draft, growing)
@@ -154,11 +163,18 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
                 passed.append(job._replace(guess=hits.tobytes()))
                 plain_only = True
                 continue
+            if (draft.host or draft.inbound) and (delayed := _await_pages(draft, job, hits)):
+                passed.append(delayed._replace(guess=hits.tobytes()))
+                admit = delayed.fetches < _MOST_FETCHES
+                continue
             if (admission := _admit(draft, job, row, hits)) is None:
+                draft.let_go([name for name, each in draft.inbound.items() if not each.awaited])
                 passed.append(job._replace(guess=hits.tobytes()))  # it will look again every step
                 admit = False  # nothing overtakes it, so a long prompt is not starved by short ones
                 continue
             admitted.append(admission)
+            if draft.inbound:
+                draft.let_go([request.request_id])
         elif begun:
             row = begun.pop(0)
         else:
@@ -190,10 +206,29 @@ def _has_media_room(draft: Draft, job: Job, hits: int, encodes: list[Encode]) ->
 
 def _lookup(draft: Draft, job: Job) -> pages.Pages:
     """The start of the job's table, as far as the prefix cache supplies it."""
-    keys = job.keys[KEY_BYTES : (_reusable_tokens(job, draft.limits) // draft.limits.block_size + 1) * KEY_BYTES]
+    keys = _reusable_keys(job, draft.limits)
     return (
         window.lookup(draft, keys) if draft.limits.window else pages.lookup(draft.pool, keys, pages.unpack(job.guess))
     )
+
+
+def _await_pages(draft: Draft, job: Job, hits: pages.Pages) -> Job | None:
+    """The job, if it is to wait for pages that are on their way. A fetch begins only once it could be admitted."""
+    limits, name = draft.limits, job.request.request_id
+    if draft.inbound and transfers.is_awaited(draft, job, len(hits)):
+        return job
+    if draft.host is None or job.fetches == _MOST_FETCHES:
+        return None
+    behind, span = limits.pages_behind(len(hits) * limits.block_size), limits.span(group_size(job.request.params))
+    if _has_room(draft, job, hits, behind, span) and transfers.fetch(
+        draft, name, _reusable_keys(job, limits), len(hits)
+    ):
+        return job._replace(fetches=job.fetches + 1)
+    return None
+
+
+def _reusable_keys(job: Job, limits: Limits) -> bytes:
+    return job.keys[KEY_BYTES : (_reusable_tokens(job, limits) // limits.block_size + 1) * KEY_BYTES]
 
 
 def _reusable_tokens(job: Job, limits: Limits) -> int:
@@ -294,7 +329,10 @@ def _has_room(draft: Draft, job: Job, hits: pages.Pages, behind: int, span: int)
     if limits.batch_scheduler_policy == "guaranteed_no_evict":
         # A request's last token is never computed, so it needs no slot.
         own, others = limits.pages_for(job.limit - 1), limits.pages_for(columns.limit - 1).clip(0)
-        if limits.window and (count + 1) * min(own, span) + np.minimum(others, columns.span).sum() <= limits.num_pages:
+        total = limits.num_pages - sum(
+            map(len, [*draft.pins.values(), *(each.pages for each in draft.inbound.values())])
+        )
+        if limits.window and (count + 1) * min(own, span) + np.minimum(others, columns.span).sum() <= total:
             return True  # every row could have its span at once, with nothing shared
         return bool((count + 1) * own + (others - columns.held).sum() <= room)
     needed = min(limits.pages_for(job.known), behind + span)

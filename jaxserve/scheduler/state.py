@@ -12,7 +12,8 @@ from jaxserve import checks
 from jaxserve.config import MOST_LORAS, MOST_ROWS, POLICIES, EncoderInfo, EngineInfo
 from jaxserve.errors import InvalidInputError
 from jaxserve.request import Request
-from jaxserve.scheduler import media, pages, slots
+from jaxserve.scheduler import host, media, pages, retention, slots
+from jaxserve.scheduler.host import HostPool
 from jaxserve.scheduler.media import MediaPool
 from jaxserve.scheduler.pages import KEY_BYTES, PAGE, PagePool, Pages, frozen
 from jaxserve.scheduler.slots import Slots
@@ -41,6 +42,8 @@ class Limits:
     max_loras: int = 0
     num_encoder_pages: int = 0
     max_num_encoder_tokens: int = 2048  # that a step encodes, unless one medium has more
+    num_host_blocks: int = 0  # of the host's tier
+    host_block_pages: int = 1
 
     def __post_init__(self) -> None:
         for name in ("num_pages", "max_model_len", "block_size", "max_num_batched_tokens", "max_num_encoder_tokens"):
@@ -48,6 +51,9 @@ class Limits:
         checks.integer("max_num_seqs", self.max_num_seqs, 1, MOST_ROWS)
         checks.integer("max_loras", self.max_loras, 0, MOST_LORAS)
         checks.integer("num_encoder_pages", self.num_encoder_pages, 0)
+        checks.integer("host_block_pages", self.host_block_pages, 1)
+        if checks.integer("num_host_blocks", self.num_host_blocks, 0) and not self.enable_prefix_caching:
+            raise InvalidInputError("num_host_blocks needs enable_prefix_caching")
         checks.one_of("batch_scheduler_policy", self.batch_scheduler_policy, POLICIES)
         object.__setattr__(self, "eos_token_ids", tuple(self.eos_token_ids))
         if self.window is not None:
@@ -138,6 +144,7 @@ class Job(NamedTuple):
     choice: int = 0
     followers: tuple["Job", ...] = ()  # the other choices of its group, while it waits
     carried: int = 0
+    fetches: int = 0  # from the host's tier, since it last ran
 
     @property
     def known(self) -> int:
@@ -160,6 +167,14 @@ class Fork(NamedTuple):
     places: tuple[int, ...] | None  # those of its table that changed; None if the row is new to the runner
     copy: tuple[int, int] | None
     parent: int
+
+
+class Inbound(NamedTuple):
+    """A prefix that is held for a request while some of it is on its way to the device, and until it is admitted."""
+
+    pages: Pages
+    awaited: Mapping[bytes, int]  # from a key to its place in `pages`
+    blocks: tuple[int, ...] = ()  # of the host's tier, if they come from there
 
 
 class Columns(NamedTuple):
@@ -208,6 +223,9 @@ class State:
     forks: tuple[Fork, ...]
     slots: Slots
     media: MediaPool
+    host: HostPool | None
+    inbound: Mapping[str, Inbound]  # by request id, the oldest first
+    pins: Mapping[str, Pages]  # the same, for pages on their way to another server
 
     @property
     def columns(self) -> Columns:
@@ -237,8 +255,12 @@ def initial_state(limits: Limits) -> State:
         (b"",) * rows,
         frozen(np.zeros((rows, RECENT), TOKEN)),
     )
-    rare = slots.empty(limits.max_loras), media.empty_pool(limits.num_encoder_pages)
-    return State(limits, pages.empty_pool(limits.num_pages), (), *by_row, frozen(table), 0, 0, 0, 0, {}, (), *rare)
+    pool, tier = pages.empty_pool(limits.num_pages), None
+    if limits.num_host_blocks:
+        pool = pool._replace(evicted=())
+        tier = host.empty_pool(limits.num_host_blocks, limits.host_block_pages, limits.num_pages)
+    rare = slots.empty(limits.max_loras), media.empty_pool(limits.num_encoder_pages), tier
+    return State(limits, pool, (), *by_row, frozen(table), 0, 0, 0, 0, {}, (), *rare, {}, {})
 
 
 class Draft:
@@ -252,13 +274,13 @@ class Draft:
         self.num_arrivals, self.num_plans = state.num_arrivals, state.num_plans
         self.last_committed, self.num_preemptions = state.last_committed, state.num_preemptions
         self.groups, self.forks, self.slots, self.media = state.groups, state.forks, state.slots, state.media
+        self.host, self.inbound, self.pins = state.host, state.inbound, state.pins
 
     def freeze(self) -> State:
         rows = self.jobs, self.names, self.outputs, tuple(self.tables), self._recent, frozen(self._table)
         counts = self.num_arrivals, self.num_plans, self.last_committed, self.num_preemptions
-        return State(
-            self.limits, self.pool, self.waiting, *rows, *counts, self.groups, self.forks, self.slots, self.media
-        )
+        rare = self.groups, self.forks, self.slots, self.media, self.host, self.inbound, self.pins
+        return State(self.limits, self.pool, self.waiting, *rows, *counts, *rare)
 
     def job(self, row: int) -> Job:
         job = self.jobs[row]
@@ -312,6 +334,17 @@ class Draft:
             self.columns.sealed[row] = stop
         self.pool = pages.remember(self.pool, pages.unpack(new_pages), new_keys, pages.unpack(predecessors))
 
+    def retain(self, row: int, places: Pages) -> None:
+        """Applies its request's retention priorities to pages that a row is about to free."""
+        table = pages.unpack(self.tables[row])
+        self.pool = retention.mark(self.pool, self.job(row).request, table, places, self.limits.block_size)
+
+    def let_go(self, names: Iterable[str]) -> None:
+        """Ends the inbound transfers of these requests, if they have any."""
+        for name in [name for name in names if name in self.inbound]:
+            self.inbound = dict(self.inbound)
+            self.pool = pages.release(self.pool, self.inbound.pop(name).pages)
+
     def enqueue(self, jobs: list[Job]) -> None:
         waiting = list(self.waiting)
         for job in sorted(jobs):
@@ -330,6 +363,7 @@ class Draft:
                     borrows=borrows,
                     guess=self.tables[member],
                     carried=self.columns.carried.item(member),
+                    fetches=0,
                 )
             )
             self.vacate(member)
@@ -349,13 +383,14 @@ class Draft:
         """Frees the row and its pages at once: plans run in order, so one in flight is done before they are reused."""
         if self.columns.sealed[row] < self.columns.filled[row]:
             self.seal([row])
-        held = self.limits.kept(pages.unpack(self.tables[row]), self.columns.dropped.item(row))
-        self.pool = pages.release(self.pool, held)
+        request, table, dropped = self.job(row).request, pages.unpack(self.tables[row]), self.columns.dropped.item(row)
+        if request.retention:
+            self.retain(row, self.limits.kept(np.arange(len(table)), dropped))
+        self.pool = pages.release(self.pool, self.limits.kept(table, dropped))
         if self.groups and (name := self.names[row]) in self.groups:
             groups = {**self.groups, name: tuple(other for other in self.groups[name] if other != row)}
             self.groups = {name: rows for name, rows in groups.items() if rows}
             self.forks = tuple(fork for fork in self.forks if fork.row != row)
-        request = self.job(row).request
         if request.adapter is not None:
             self.slots = slots.used(self.slots, self.columns.slot.item(row) - 1, request.adapter)
         if request.request_id in self.media.held and request.request_id not in self.groups:

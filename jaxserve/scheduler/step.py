@@ -10,7 +10,7 @@ from jaxserve import checks
 from jaxserve.errors import InvalidInputError
 from jaxserve.params import group_size
 from jaxserve.request import Detail, Event, Request, end_ids
-from jaxserve.scheduler import groups, media, pages
+from jaxserve.scheduler import groups, host, media, pages
 from jaxserve.scheduler.plan import Plan, Sampled, Verified
 from jaxserve.scheduler.state import OFFERED, TOKEN, Draft, Job, Limits, State
 
@@ -38,13 +38,13 @@ def submit_any(state: State, requests: Iterable[Request]) -> State:
         if request.request_id in taken:
             checks.refuse("request_id", "different from those of unfinished requests", request.request_id)
         taken.add(request.request_id)
-        jobs.append(_job(request, draft.num_arrivals, state.limits))
+        jobs.append(make_job(request, draft.num_arrivals, state.limits))
         draft.num_arrivals += 1
     draft.enqueue(jobs)
     return draft.freeze()
 
 
-def _job(request: Request, arrival: int, limits: Limits) -> Job:
+def make_job(request: Request, arrival: int, limits: Limits) -> Job:
     length, params, size = len(request.prompt_token_ids), request.params, limits.block_size
     if not 0 < length < limits.max_model_len:
         raise InvalidInputError(f"prompt_token_ids must have 1 to {limits.max_model_len - 1} tokens, got {length}")
@@ -73,6 +73,7 @@ def abort(state: State, request_ids: Iterable[str]) -> State:
     for row, job in enumerate(state.jobs):
         if job and job.request.request_id in ids:
             draft.vacate(row)
+    draft.let_go([name for name in state.inbound if name in ids])
     return draft.freeze()
 
 
@@ -179,6 +180,8 @@ def _fail(draft: Draft, row: int) -> Event | None:
     job, group = draft.job(row), draft.group(row)
     table = pages.unpack(b"".join(draft.tables[member] for member in group))
     retry = draft.columns.borrowed[row] > 0
+    if draft.host:
+        draft.host = host.forget(draft.host, b"".join(draft.job(member).keys for member in group))
     if retry:
         draft.requeue(row, borrows=False)
     else:

@@ -5,11 +5,11 @@ nothing reads them.
 """
 
 import numpy as np
-from jaxtyping import Int, Int64
+from jaxtyping import Bool, Int, Int64
 
 from jaxserve.scheduler import pages
-from jaxserve.scheduler.pages import KEY_BYTES, Pages
-from jaxserve.scheduler.state import Draft
+from jaxserve.scheduler.pages import Pages
+from jaxserve.scheduler.state import Draft, Limits
 
 type Rows = Int[np.ndarray, " rows"]
 
@@ -23,7 +23,10 @@ def drop(draft: Draft, rows: Rows) -> None:
     if not len(rows):
         return
     draft.seal(rows[columns.sealed[rows] < np.minimum(sinks + behind, columns.filled[rows])].tolist())
-    spans = zip(rows.tolist(), columns.dropped[rows].tolist(), behind.tolist(), strict=True)
+    spans = list(zip(rows.tolist(), columns.dropped[rows].tolist(), behind.tolist(), strict=True))
+    for row, start, stop in spans:
+        if draft.job(row).request.retention:
+            draft.retain(row, sinks + np.arange(start, stop))
     left = np.concatenate([pages.unpack(draft.tables[row])[sinks + start : sinks + stop] for row, start, stop in spans])
     while len(left):  # `release` takes each page once, and rows may share some
         firsts = np.sort(np.unique(left, return_index=True)[1])
@@ -60,10 +63,15 @@ def refill(draft: Draft, counts: Int[np.ndarray, " rows"]) -> list[Int64[np.ndar
 def lookup(draft: Draft, keys: bytes) -> Pages:
     """A table for the longest prefix whose sinks and window are cached. What lies between need not be."""
     found = pages.find_each(draft.pool, keys)
-    counts = np.arange(len(keys) // KEY_BYTES + 1)
-    sinks = np.minimum(counts, draft.limits.sink_pages)
-    firsts = sinks + draft.limits.pages_behind(counts * draft.limits.block_size)
-    missing = np.concatenate([[0], np.cumsum(found < 0)])
-    count = int(((missing == missing[firsts]) & (missing[sinks] == 0)).nonzero()[0][-1])
-    found[sinks[count] : firsts[count]] = 0
+    count, sinks = longest(draft.limits, found >= 0), draft.limits.sink_pages
+    found[sinks : sinks + draft.limits.pages_behind(count * draft.limits.block_size)] = 0
     return found[:count]
+
+
+def longest(limits: Limits, there: Bool[np.ndarray, " pages"]) -> int:
+    """The pages of the longest prefix whose sinks and window are there; with no window, all of it must be."""
+    counts = np.arange(len(there) + 1)
+    sinks = np.minimum(counts, limits.sink_pages)
+    firsts = sinks + limits.pages_behind(counts * limits.block_size)
+    missing = np.concatenate([[0], np.cumsum(~there)])
+    return int(((missing == missing[firsts]) & (missing[sinks] == 0)).nonzero()[0][-1])
