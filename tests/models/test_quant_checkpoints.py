@@ -34,7 +34,7 @@ CASES = {
     "gptq_v2_phi3": ("int4_g32", None),
     "gptq_rows_mistral": ("int4", None),
     "gptq_int8": ("int8_g32", "8-bit weights in groups"),
-    "autogptq_ragged": ("int4", "activation orders that differ"),
+    "autogptq_ragged": ("int4", None),
     "autogptq_asymmetric": ("int4_g32", None),
     "autogptq_own_orders": ("int4_g32", "activation orders that differ"),
     "autogptq_int8_rows": ("int8", None),
