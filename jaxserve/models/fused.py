@@ -29,22 +29,22 @@ _MOST_PIECES = 4
 
 def serves(model: "Llama", implementation: str, tokens: int) -> bool:
     config = model.config
-    widths = config.hidden_size, config.intermediate_size, config.num_heads * config.head_dim
-    if implementation != "hopper" or config.head_dim % 16 or any(width % 64 for width in widths):
+    if implementation != "hopper" or config.head_dim % 16 or any(width % 64 for width in config.widths):
         return False
-    if _lacks(model):
-        return False
-    linears = [linear for layer in model.layers for linear in (layer.qkv, layer.out, layer.gate_up, layer.down)]
-    if len({isinstance(linear.weight.get_value(), Quantized) for linear in linears}) > 1:
-        return False
-    return _has_floats(model) or tokens <= _MOST_PIECES * CHAINED_TOKENS
+    return not _lacks(model) and (_has_floats(model) or tokens <= _MOST_PIECES * CHAINED_TOKENS)
 
 
 def _lacks(model: "Llama") -> str | None:
-    """What the model computes, and the kernel does not."""
+    """What the model has, and the kernel does not."""
     if model.sharded:
         return "all-reduce between shards"
-    return "partial rotation" if model.config.rope.dim < model.config.head_dim else None
+    if model.config.rope.dim < model.config.head_dim:
+        return "partial rotation"
+    linears = [linear for layer in model.layers for linear in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+    quantized = [weight for linear in linears if isinstance(weight := linear.weight.get_value(), Quantized)]
+    if 0 < len(quantized) < len(linears):
+        return "mix of quantised and plain projections"
+    return next((weight.unfused for weight in quantized if weight.unfused), None)
 
 
 def _has_floats(model: "Llama") -> bool:

@@ -29,6 +29,10 @@ class Quantized(Protocol):
 
     def project(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]: ...
 
+    @property
+    def unfused(self) -> str | None:
+        """What it has that the fused kernel has not, which rules out `matrix`."""
+
     def matrix(self) -> Matrix: ...
 
 

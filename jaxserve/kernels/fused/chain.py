@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from jaxserve.kernels.fused import stream
+from jaxserve.kernels.fused import rowwise, stream
 from jaxserve.kernels.fused.rowwise import CUT, Input, Split, Sums
 from jaxserve.kernels.fused.stream import WORKERS, Product, Rings
 from jaxserve.kernels.fused.work import Buffer, Work
@@ -69,7 +69,10 @@ class Chain(Work):
     def project(self, matrix: Matrix, x: Input, columns: int = CUT, *, gated: bool = False) -> Sums:
         shares, outputs = 1 if gated else stream.count_shares(matrix, self.target.sms), matrix.outputs // (1 + gated)
         out = self.buffer(shares * outputs, columns)
-        operands = {"matrix": matrix._replace(low_rank=None), "x": x.x, "x_scale": x.scale, "out": out}
+        operands = {"matrix": matrix._replace(order=None, low_rank=None), "x": x.x, "x_scale": x.scale, "out": out}
+        if matrix.order is not None:  # adapters still read the inputs as they came
+            operands["x"] = self.buffer(matrix.inputs)
+            self.each_token(rowwise.reorder, x=x.x, order=matrix.order.reshape(-1, CUT), to=operands["x"])
         if low_rank := matrix.low_rank:
             idle = self.target.sms - stream.count_blocks(matrix.outputs, shares, self.target.sms)
             own = self.own_runs(low_rank, self._narrow(low_rank, x.for_adapters, idle), idle)

@@ -113,6 +113,17 @@ def keep_own(ops: Any, piece: Array, wait: Wait, *, sums: Sums, slots: Ref, run:
     ops.store_rows(to, row, 0, ops.narrow(own, to.dtype))
 
 
+def reorder(ops: Any, token: Array, wait: Wait, *, x: Ref, order: Ref, to: Ref) -> None:
+    """`x[order]`, for weights that have their columns in that order."""
+    rows = order.shape[0]
+    parts = [_rows(rows, first, min(4 * PIECE, padded(rows - first, PIECE))) for first in range(0, rows, 4 * PIECE)]
+    for number, row in enumerate(parts):
+        inputs = ops.load_rows(order, row, 0, CUT) + token * (rows * CUT)
+        if number == 0:
+            wait()
+        ops.store_rows(to, row + token * rows, 0, ops.load_entries(x, inputs, ROWS).astype(to.dtype))
+
+
 def gate(ops: Any, task: Array, wait: Wait, *, sums: Sums, to: Input) -> None:
     """SwiGLU, for a part of a token. So a scale for FP8 must be static."""
     rows = sums.split.rows // 2

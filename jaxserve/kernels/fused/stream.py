@@ -293,7 +293,8 @@ class Product:
                 continue
             tile, first = divmod(line * 64, weights.shape[-1] * matrix.packing)
             group = None if groups is None else groups.at[slot, 0, line * 64 // matrix.group_size, worker]
-            ops.multiply(acc, ops.widen_levels(weights.at[slot, tile, worker], first, group, x.dtype), right)
+            later = groups.at[slot, 0, 2 * line + 1, worker] if group is not None and matrix.group_size == 32 else None
+            ops.multiply(acc, ops.widen_levels(weights.at[slot, tile, worker], first, group, x.dtype, later), right)
             if 0 < line < self._x_lines - 1 and x.shape[2] > 32:
                 plgpu.wgmma_wait(1)  # frees the registers of the line before
         plgpu.wgmma_wait(0)
