@@ -47,6 +47,8 @@ CASES = {
     "fp8_dynamic": ("fp8", None),
     "fp8_blocks": ("fp8_g32", "8-bit weights in groups or blocks"),
 }
+# Each case compiles a model, and other tests take the paths of these.
+SLOW = "awq_g128 gptq_ordered gptq_rows_mistral autogptq_int8_rows w4a16_ignoring w8a16 fp8_static fp8_dynamic"
 Q, OUT = "model.layers.0.self_attn.q_proj.", "model.layers.0.self_attn.o_proj."
 
 
@@ -86,7 +88,9 @@ def changed(folder, case, settings=None, tensors=None):
     return folder
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case in SLOW.split())) for case in CASES]
+)
 def test_it_gives_the_logits_of_the_librarys_weights(case):
     (quantization, lacking), unread = CASES[case], open_model(RECORDED / case, dtype="float32")
     model, outline = unread.load(), unread.outline()
@@ -181,7 +185,14 @@ def test_plain_fp8_in_blocks(tmp_path):
     assert_same(load_model(tmp_path), load_model(RECORDED / "fp8_blocks"))
 
 
-@pytest.mark.parametrize("case", ["gptq_ordered", "gptq_int8", "fp8_blocks"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "gptq_int8",
+        pytest.param("gptq_ordered", marks=pytest.mark.slow),
+        pytest.param("fp8_blocks", marks=pytest.mark.slow),
+    ],
+)
 def test_dummy_weights_have_the_checkpoints_shapes(case):
     dummy = open_model(RECORDED / case, load_format="dummy")
     assert (
