@@ -49,6 +49,7 @@ _REPEATED_FLAGS = {
 # What only the whole result can show.
 _JSON_ONLY = ("logprobs", "prompt_logprobs", "prompt_logits", "output_logits", "n")
 _SERVER_ONLY = ("skip_tokenizer_init", "max_queued_requests")  # of no use to one text prompt at a time
+_NOT_COMPARED = (*_SERVER_ONLY, "tokenizer", "enable_prefix_caching", "lora_modules", "logits_processors")
 _FAILURES = (InvalidInputError, CheckpointError, EngineStoppedError, GenerationError)
 # JAX refuses to start with both set.
 _MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -224,9 +225,16 @@ def serve(
         if model is None:
             context.fail("Missing argument 'MODEL'.")
         options, server = _engine_options(model, flags), ServerOptions(**_fields(ServerOptions, flags))
-        if server.shard_uds_path:
+        server.check_shares(options)
+        if server.node_rank:
+            from jaxserve.parallel.serving import follow  # imports JAX
+
+            follow(options, server)
+        elif server.shard_uds_path:
+            from jaxserve.parallel.mesh import show_only
             from jaxserve.shard.process import serve_shard  # imports JAX
 
+            show_only(options.gpu_device_ids)
             serve_shard(options, server)
         else:
             supervisor.serve(options, server)
@@ -245,12 +253,12 @@ def _with_repository(context: typer.Context, model: str | None, flags: dict[str,
     startup = plan_startup(flags["model_repository"], model, given)
     for note in startup.notes:
         logger.warning("Model repository: %s", note)
-    if (device := startup.device) is not None:
+    if devices := startup.devices:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if visible and device >= len(visible.split(",")):
-            raise InvalidInputError(f"gpu_device_ids has {device}, but CUDA_VISIBLE_DEVICES is {visible}")
+        if visible and max(devices) >= len(visible.split(",")):
+            raise InvalidInputError(f"gpu_device_ids has {max(devices)}, but CUDA_VISIBLE_DEVICES is {visible}")
         if visible != "":  # which hides every card
-            os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device] if visible else str(device)
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[i] if visible else str(i) for i in devices)
     return startup.model, flags | startup.options
 
 
@@ -358,6 +366,19 @@ def throughput(model: Model, **flags: Any) -> None:
     from jaxserve.bench import offline
 
     offline.benchmark(_engine_options(model, flags), OfflineOptions(**_fields(OfflineOptions, flags)))
+
+
+@_command(_flags(EngineOptions, without=_NOT_COMPARED), under=bench, name="parallel")
+def bench_parallel(model: Model, **flags: Any) -> None:
+    """Check the results of --tensor-parallel-size against one device's, and time both.
+
+    If the model does not fit on one device, give --gpu-weights-percent, which applies to that one alone.
+    """
+    options = _engine_options(model, flags | {"skip_tokenizer_init": True})
+
+    from jaxserve.bench import parallel  # imports JAX
+
+    parallel.benchmark(options)
 
 
 @_command(_flags(LoadOptions), under=bench, name="serve")

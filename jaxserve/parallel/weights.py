@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
@@ -37,7 +38,7 @@ def check_applicable(options: EngineOptions, config: ModelConfig, mesh: Mesh) ->
             raise InvalidInputError(f"{name} cannot be used with {cause}")
     if mesh.is_multi_process and options.compile_cache_dir is not None:
         raise InvalidInputError("compile_cache_dir cannot be used with --nnodes: set JAX_COMPILATION_CACHE_DIR")
-    rules.shard_config(config, options.quantization or config.quantization, mesh.size)
+    rules.shard_config(config, config.quantization or options.quantization, mesh.size)
 
 
 class Split:
@@ -88,12 +89,15 @@ class Split:
             own = sum(section.own for section in stack)
             shape = [own if at == axis else size for at, size in enumerate(array.shape)]
             return joined_shape(mesh, array.update(shape=tuple(shape)), axis)
-        parts, dtype = (array, self._whole.dtype) if isinstance(array, list) else ([np.asarray(array)], array.dtype)
+        parts, dtype = (array, self._whole.dtype) if isinstance(array, list) else ([array], array.dtype)
 
-        def shard(number: int) -> np.ndarray:
+        def shard(number: int) -> Any:
+            on_device = isinstance(array, jax.Array)  # as random weights are
             if axis is None:
-                return np.array(parts[0], dtype)
+                return array if on_device else np.array(parts[0], dtype)
             pieces = [_take(parts, axis, span) for span in rules.spans(stack, number, mesh.size)]
+            if on_device:
+                return jnp.concatenate(pieces, axis)
             return np.concatenate(pieces, axis, dtype=dtype, casting="unsafe")
 
         return jax.block_until_ready(joined(mesh, axis, shard))
@@ -125,5 +129,5 @@ def _on_each_device[M: nnx.Module](model: M, mesh: Mesh) -> M:
     def copy(array: jax.Array) -> jax.Array:
         return array if isinstance(array.sharding, NamedSharding) else joined(mesh, None, lambda _: array)
 
-    graph, state = nnx.split(model)
-    return nnx.merge(graph, jax.tree.map(copy, state))
+    nnx.update(model, jax.tree.map(copy, nnx.state(model)))
+    return model

@@ -34,6 +34,8 @@ _CONVERTED: dict[str, Kind] = {
     "config": "value",
     MODEL: "value",
     "speculate": "value",
+    "sharded": "value",
+    "headless": "switch",
     "cuda-memory-fraction": "value",
     "num-gpu-blocks-override": "value",
     "disable-custom-kernels": "switch",
@@ -66,6 +68,7 @@ def translate(arguments: Iterable[str], environment: Mapping[str, str], own: Map
         size = flags.get("block-size", [str(EngineOptions.block_size)])[-1]
         tokens = _number("--num-gpu-blocks-override", blocks[-1], int) * _number("--block-size", size, int)
         flags.setdefault("kv-cache-tokens", [str(tokens)])
+    _check_implied(flags)
     model, words = flags.pop(MODEL, []), []
     for name, values in flags.items():
         if own[name] != "switch":
@@ -75,6 +78,15 @@ def translate(arguments: Iterable[str], environment: Mapping[str, str], own: Map
         elif f"no-{name}" in own:
             words.append(f"--no-{name}")
     return Translation([*unknown, *words, "--", *model], variables)
+
+
+def _check_implied(flags: Flags) -> None:
+    """Takes out the flags that say only what others imply."""
+    several = flags.get("tensor-parallel-size", ["1"])[-1] != "1"
+    if (sharded := flags.pop("sharded", None)) and _TRUTH.get(sharded[-1].lower()) != several:
+        checks.refuse("--sharded", "true with a --num-shard above 1, and else false", sharded[-1])
+    if flags.pop("headless", ["false"])[-1] == "true" and flags.get("node-rank", ["0"])[-1] == "0":
+        raise InvalidInputError("--headless needs a --node-rank above 0: host 0 always serves")
 
 
 class _Reader:

@@ -9,6 +9,7 @@ import time
 
 from jaxserve.engine import intake
 from jaxserve.engine.loop import StepLoop
+from jaxserve.engine.messages import Failed
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.metrics.table import Table
 from jaxserve.server.control import Loaded, Start, Supervisor, run_process
@@ -29,7 +30,12 @@ def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) 
     logger.info(
         "Before the start: JAX's import %.1f s, tokenizer %.1f s", imported - began, time.monotonic() - imported
     )
-    engine = Engine(options, tokenizer, warm=True)
+    if start.server.nnodes > 1:
+        from jaxserve.parallel.serving import leading_engine
+
+        engine = leading_engine(options, start.server, tokenizer, lambda reason: supervisor.report(Failed(reason)))
+    else:
+        engine = Engine(options, tokenizer, warm=True)
     # Compiling leaves so many objects that a full collection would hold up a step.
     gc.collect()
     gc.freeze()

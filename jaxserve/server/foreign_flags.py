@@ -8,10 +8,15 @@ RENAMED = {
     # vLLM and Aphrodite
     "-q": "quantization",
     "api-keys": "api-key",
+    "-tp": "tensor-parallel-size",
+    "-n": "nnodes",
+    "-r": "node-rank",
+    "device-ids": "gpu-device-ids",
     "shutdown-timeout": "drain-timeout",
     # TGI
     "model-id": MODEL,
     "hostname": "host",
+    "num-shard": "tensor-parallel-size",
     "-p": "port",
     "prometheus-port": "metrics-port",
     "graceful-termination-timeout": "drain-timeout",
@@ -40,17 +45,16 @@ RESPELT = {("quantization", "eetq"): "int8", ("kv-cache-dtype", "fp8_e4m3fn"): "
 ALWAYS_ON = (
     *("enable-chunked-prefill", "async-scheduling", "no-enforce-eager", "no-trust-remote-code", "disable-fastapi-docs"),
     *("disable-log-requests", "no-enable-log-requests", "disable-uvicorn-access-log", "enable-prefill-logprobs"),
-    "no-enable-lora",
+    *("no-enable-lora", "disable-custom-all-reduce"),
 )
 ALWAYS_SO = {
-    **dict.fromkeys(("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"), ("1",)),
-    **dict.fromkeys(("-tp", "-pp", "-dp", "num-shard"), ("1",)),
+    **dict.fromkeys(("pipeline-parallel-size", "data-parallel-size", "-pp", "-dp"), ("1",)),
+    "distributed-executor-backend": ("mp",),
     **dict.fromkeys(("swap-space", "cpu-offload-gb"), ("0",)),
     **dict.fromkeys(("runner", "task"), ("auto", "generate")),
     **dict.fromkeys(("tokenizer-mode", "chat-template-content-format", "guided-decoding-backend"), ("auto",)),
     "lora-dtype": ("auto",),
     "scheduling-policy": ("fcfs", "priority"),
-    "sharded": ("false",),
     "usage-stats": ("off",),
 }
 
@@ -75,9 +79,9 @@ VARIABLES = {"VLLM_API_KEY": "api-key", "APHRODITE_API_KEY": "api-key", **SHARD_
 
 # Each piece of advice, with the patterns of its flags. The first match counts.
 _ADVICE = {
-    "a server uses one card; run one for each card, behind a load balancer": (
-        "*-parallel* *-use-ray -tp -pp -dp* -dcp -pcp num-shard sharded master-* nnodes node-rank distributed-* ray-* "
-        "*all-reduce worker-* headless *eplb* all2all-* expert-* enable-dbo dbo-* *nccl* cp-* dcp-* "
+    "--tensor-parallel-size and --nnodes spread one replica; for more replicas, run a server for each": (
+        "*-parallel* *-use-ray -pp -dp* -dcp -pcp distributed-* ray-* "
+        "*all-reduce worker-* *eplb* all2all-* expert-* enable-dbo dbo-* *nccl* cp-* dcp-* "
         "dp-* pp-* *-ep *-ep-* *-sp *scale-out *distributed-* headless-* ubatch-* *sharded-sampling *fault-tolerance*"
     ),
     "--lora-modules, --max-loras, --max-lora-rank, --max-cpu-loras and --allowed-lora-path set up adapters": "*lora*",
@@ -152,7 +156,7 @@ _ADVICE = {
         "uds ngrok* middleware h11-* *request-id-headers *frontend-multiprocessing http-* grpc-* allow-http sse-*"
     ),
     "ask for usage in each request's stream_options": "enable-force-include-usage",
-    "CUDA_VISIBLE_DEVICES and JAX_PLATFORMS choose the device": "device device-ids",
+    "--gpu-device-ids, CUDA_VISIBLE_DEVICES and JAX_PLATFORMS choose the devices": "device",
     "start the server under numactl": "numa-*",
     "`jaxserve --version` gives the version, and the log names the card and the kernels": "env -e version -V",
     "every model of --model-repository is loaded at the start, and stays": (

@@ -8,13 +8,14 @@ from jaxserve.config import flag, option
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.openai.options import OpenAIOptions
 from jaxserve.frontends.tgi.options import TgiOptions
+from jaxserve.parallel.options import HostOptions
 from jaxserve.params import MAX_LOGPROBS
 
 DEFAULT_PORTS = {"port": 8000, "grpc_port": 8001, "metrics_port": 8002}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions(OpenAIOptions, TgiOptions):
+class ServerOptions(OpenAIOptions, TgiOptions, HostOptions):
     """Every field is a flag of `jaxserve serve`."""
 
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for every one.")
@@ -66,6 +67,8 @@ class ServerOptions(OpenAIOptions, TgiOptions):
             checks.integer("api_server_count", self.api_server_count, 1, 64)
         if self.model_repository is not None and self.shard_uds_path is not None:
             raise InvalidInputError("--model-repository cannot be used with --shard-uds-path, which has no port")
+        if self.nnodes > 1 and self.shard_uds_path is not None:
+            raise InvalidInputError("--nnodes cannot be used with --shard-uds-path: a shard runs on one host")
         for name in self.served_model_name or ():
             checks.text("each served_model_name", name, 4096)
         if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_key or ()):

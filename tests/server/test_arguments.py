@@ -129,7 +129,13 @@ def test_a_bad_file_is_named(serve, tmp_path, text, named):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("--data-parallel-size 2", "--data-parallel-size 2 is not supported: .* one for each card"),
+        ("--data-parallel-size 2", "--data-parallel-size 2 is not supported: .* a server for each"),
+        ("--sharded true", "--num-shard above 1"),
+        ("--sharded false --num-shard 2", "--num-shard above 1"),
+        ("--headless", "--node-rank above 0"),
+        ("--nnodes 2 -tp 3", "2 hosts cannot share equally"),
+        ("--nnodes 2 -tp 2 --node-rank 2", "node_rank"),
+        ("--master-port 5", "--master-port needs --nnodes"),
         ("--enforce-eager", "--enforce-eager is not supported: .*--compile-cache-dir"),
         ("--no-enable-chunked-prefill", "--max-num-batched-tokens"),
         ("--fully-sharded-loras", "--lora-modules"),
@@ -166,11 +172,18 @@ def test_what_cannot_be_done_is_refused_with_advice(serve, line, advice):
 def test_every_variable_of_tgi_is_taken_or_refused_with_advice(serve):
     own = set(serve("--help").output.split())
     for name in foreign_flags.VARIABLES.values():
-        converted = name in ("speculate", "cuda-memory-fraction", "disable-custom-kernels", "model-id")
+        converted = name in ("speculate", "cuda-memory-fraction", "disable-custom-kernels", "model-id", "sharded")
         taken = converted or name in foreign_flags.ALWAYS_ON or f"--{foreign_flags.RENAMED.get(name, name)}" in own
         assert taken or foreign_flags.advice(name), name
-    with pytest.raises(InvalidInputError, match="the variable NUM_SHARD 4 is not supported"):
-        serve("m", NUM_SHARD="4")
+    with pytest.raises(InvalidInputError, match="the variable ROPE_FACTOR is not supported"):
+        serve("m", ROPE_FACTOR="4")
+
+
+def test_each_servers_way_to_ask_for_several_cards(serve):
+    options = serve("m --tensor-parallel-size 2 --gpu-device-ids 3,1")
+    has(options, tensor_parallel_size=2, gpu_device_ids=(1, 3))
+    assert serve("m -tp 2 --device-ids 1,3 --distributed-executor-backend mp") == options
+    assert serve("m --gpu-device-ids 1,3", NUM_SHARD="2", SHARDED="true") == options
 
 
 def test_an_unknown_flag_is_a_usage_error(serve):

@@ -25,7 +25,7 @@ _METHODS = {"ngram": "ngram", "lookahead": "lookahead", "drafttarget": "draft_mo
 class Startup:
     model: str
     options: dict[str, Any] = field(default_factory=dict)  # of the engine
-    device: int | None = None  # among the visible ones
+    devices: tuple[int, ...] = ()  # among the visible ones
     notes: list[str] = field(default_factory=list)
 
 
@@ -52,11 +52,7 @@ def plan_startup(path: str, model: str | None, given: dict[str, Any]) -> Startup
     if modules := options.get("lora_modules"):  # the flag's are among them
         startup.options["lora_modules"] = modules
 
-    devices = main.integers("gpu_device_ids", 0)
-    startup.device = devices[0] if devices else None
-    sizes = [main.integer(f"{kind}_parallel_size") or 1 for kind in ("tensor", "pipeline")]
-    if len(devices) > 1 or max(sizes) > 1:
-        startup.notes.append("It asks for several GPUs, and a server uses one: the first")
+    _share_gpus(main, given, startup)
     served = [repository.settings[name] for name in repository.catalogue.models]
     if names := [one.name for one in served if one.has_code]:
         startup.notes.append(f"No model.py is run, so changes to these have no effect: {', '.join(names)}")
@@ -64,6 +60,25 @@ def plan_startup(path: str, model: str | None, given: dict[str, Any]) -> Startup
         startup.notes.append(f"These settings mean nothing here, or a flag replaces them. {'; '.join(unused)}")
     startup.notes += [f"'{name}' is not served: {why}" for name, why in repository.catalogue.unavailable.items()]
     return startup
+
+
+def _share_gpus(main: Settings, given: dict[str, Any], startup: Startup) -> None:
+    """A TensorRT engine has its size built in, so only the lists of its ranks or of their devices show it."""
+
+    def of_first_instance(key: str) -> list[int]:
+        if ";" in (text := main.peek(key) or ""):
+            startup.notes.append(f"{key} lists several instances, and a server is one: the first")
+        return main.integers(key, 0)[: text.partition(";")[0].count(",") + 1]
+
+    ranks, devices = of_first_instance("participant_ids"), of_first_instance("gpu_device_ids")
+    if (main.integer("pipeline_parallel_size") or 1) > 1:
+        startup.notes.append("There is no pipeline parallelism: raise --tensor-parallel-size in its place")
+    if "gpu_device_ids" in given:
+        devices = []
+    size = given.get("tensor_parallel_size") or main.integer("tensor_parallel_size") or len(ranks or devices)
+    if size > 1:
+        startup.options["tensor_parallel_size"] = size
+    startup.devices = tuple(devices[:size])
 
 
 def _weights(repository: Repository, path: str) -> str:

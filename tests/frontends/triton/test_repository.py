@@ -58,17 +58,18 @@ def test_the_engine_takes_the_repositorys_settings(tmp_path):
     }
     parameters |= {"gpt_model_type": "V1", "decoding_mode": "lookahead", "lookahead_ngram_size": 4, "num_nodes": 1}
     startup = planned(write_repository(tmp_path, "/weights", **parameters))
-    assert (startup.model, startup.device) == ("/weights", 2)
+    assert (startup.model, startup.devices) == ("/weights", (2, 3))
     assert startup.options == {
         "max_queued_requests": 50,
         "batch_scheduler_policy": "max_utilization",
         "enable_prefix_caching": True,
         "kv_cache_tokens": 2560,
+        "tensor_parallel_size": 2,
         "kv_cache_free_gpu_mem_fraction": 0.5,
         "speculative_config": {"method": "lookahead", "model": None, "num_speculative_tokens": 3},
     }
     notes = "\n".join(startup.notes)
-    assert all(word in notes for word in ("V1", "max_queue_delay_microseconds", "several GPUs", "no effect: split"))
+    assert all(word in notes for word in ("V1", "max_queue_delay_microseconds", "no effect: split"))
     assert startup.notes[-1].endswith(". llama: gpt_model_path, instance_group, num_nodes, preferred_batch_size")
 
     flagged = planned(tmp_path, "other", max_num_seqs=3, kv_cache_tokens=64)
