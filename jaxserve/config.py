@@ -68,6 +68,7 @@ class EngineOptions:
     kv_cache_free_gpu_mem_fraction: float | None = option(
         None, "The cache's most of the GPU memory that the model leaves. With kv_cache_tokens, the smaller wins."
     )
+    kv_cache_host_memory_bytes: int = option(0, "Pinned host memory for evicted prefixes and preempted requests.")
     kv_cache_dtype: str = option(
         "auto", "auto: the model's type. fp8_e4m3 (or fp8) and fp8_e5m2 hold twice the tokens."
     )
@@ -107,6 +108,9 @@ class EngineOptions:
             ),
             "block_size": checks.integer("block_size", self.block_size, 1),
             "sink_token_length": checks.integer("sink_token_length", self.sink_token_length, 0),
+            "kv_cache_host_memory_bytes": checks.integer(
+                "kv_cache_host_memory_bytes", self.kv_cache_host_memory_bytes, 0, 2**63 - 1
+            ),
             "gpu_weights_percent": checks.number("gpu_weights_percent", self.gpu_weights_percent, 0, 1),
             "tensor_parallel_size": checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1, MOST_SHARDS),
             "max_loras": checks.integer("max_loras", self.max_loras, 1, MOST_LORAS),
@@ -160,7 +164,14 @@ class EngineOptions:
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise InvalidInputError("tokenizer cannot be given with skip_tokenizer_init")
         checks.no_remote_code(self.trust_remote_code)
+        if self.kv_cache_host_memory_bytes and not self.enable_prefix_caching:
+            raise InvalidInputError("kv_cache_host_memory_bytes needs enable_prefix_caching")
         self._check_slots()
+
+    @property
+    def moves_pages(self) -> bool:
+        """Whether pages of the cache may leave the device."""
+        return bool(self.kv_cache_host_memory_bytes)
 
     def _check_slots(self) -> None:
         for name in ("max_loras", "max_lora_rank", "max_cpu_loras"):
@@ -301,5 +312,9 @@ class EngineStats:
     draft_steps: int = 0  # of a row, in which it had drafts
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    total_host_pages: int = 0  # of the host's tier
+    cached_host_pages: int = 0
+    stored_pages: int = 0  # so far: to the host, and from it
+    loaded_pages: int = 0
     running_adapters: tuple[str, ...] = ()  # their names, sorted
     waiting_adapters: tuple[str, ...] = ()

@@ -18,6 +18,7 @@ from jaxserve.config import EngineOptions, EngineStats
 from jaxserve.engine.adapters import Adapters
 from jaxserve.engine.beams import BeamSearch
 from jaxserve.engine.grammars import Grammars
+from jaxserve.engine.moves import Mover
 from jaxserve.engine.start import start
 from jaxserve.errors import EngineStoppedError, InvalidInputError
 from jaxserve.models import fused, kinds
@@ -27,7 +28,7 @@ from jaxserve.request import Event, Media, Request
 from jaxserve.runner.launched import Launched
 from jaxserve.runner.programs import compiles_so_far
 from jaxserve.runner.step import Runner
-from jaxserve.scheduler import groups, lookahead
+from jaxserve.scheduler import groups, lookahead, retention
 from jaxserve.scheduler.plan import Plan
 from jaxserve.scheduler.state import limits_of
 from jaxserve.scheduler.step import commit_scored, submit_any
@@ -53,6 +54,8 @@ class Engine:
         self.info = replace(info, logits_processors=tuple(runner.processors), adapters=self.adapters.paths())
         self._runner: Runner | None = runner
         self._pending: Launched | None = None
+        paging = runner.paging
+        self.mover = Mover(paging) if paging else None
         self._compiles_at_ready = compiles_so_far()
         self._searches: dict[str, BeamSearch] = {}
         self._drafts = Counter[str]()
@@ -64,6 +67,8 @@ class Engine:
                 info,
                 enable_prefix_caching=options.enable_prefix_caching,
                 batch_scheduler_policy=options.batch_scheduler_policy,
+                num_host_blocks=paging.host_blocks if paging else 0,
+                host_block_pages=paging.block_pages if paging else 1,
             )
         )
         types = info.dtype + (f" with {info.quantization} weights" if info.quantization else "")
@@ -73,6 +78,9 @@ class Engine:
             *(info.model, types, devices, info.attention, info.kv_cache_tokens, info.max_model_len),
             fused.describe(runner.weights[0].outline, info.attention),
         )
+        if host := self._state.host:
+            sizes = len(host.index.tags) * info.block_size, host.block_pages * info.block_size
+            logger.info("The host keeps %d tokens more, in blocks of %d", *sizes)
         if any((config := runner.weights[0].outline.config).windows):
             why = "the model of speculative_config reads them" if config.widest_window else "some layers have none"
             fate = "freed" if info.window else f"kept, since {why}"
@@ -116,16 +124,24 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Launches the next step, then waits for the one before it. If it raises, the engine is closed."""
-        runner, pending = self._live_runner(), self._pending
+        runner, pending, mover = self._live_runner(), self._pending, self.mover
         events: list[Event] = []
         try:
             refused = self._release() if self._grammars.held or self.adapters.held else []
+            self._tell_time()
+            if mover:
+                self._state = mover.land(self._state, wait=pending is None)
             self._state, plan = scheduler.schedule(self._state)
             if plan.num_tokens and (wanted := runner.speculator.wanted(plan)):
                 self._state, plan = lookahead.extend(self._state, plan, wanted)
+            if mover:
+                self._state = mover.begin(self._state)
             self._pending = runner.launch(plan) if plan.num_tokens else None
+            if mover and plan.num_tokens:
+                self._state = mover.store_ahead(self._state, plan.num_tokens)
             if pending is not None:
                 events = self._commit(runner, pending)
+                self._tell_time()
             if self.adapters.users:
                 self.adapters.forget([event.request_id for event in events if event.finish_reason and not event.more])
         except BaseException:  # the cache may have been donated to a step that never ran
@@ -140,14 +156,14 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._pending or self.num_waiting or self._state.num_running)
+        return bool(self._pending or self.num_waiting or self._state.num_running or (self.mover and self.mover.busy))
 
     @property
     def num_waiting(self) -> int:
         return self._state.num_waiting + len(self._grammars.held) + len(self.adapters.held)
 
     def stats(self) -> EngineStats:
-        state = self._state
+        state, host = self._state, self._state.host
         return EngineStats(
             running_requests=state.num_running,
             waiting_requests=self.num_waiting,
@@ -159,6 +175,10 @@ class Engine:
             draft_steps=self._drafts["draft_steps"],
             draft_tokens=self._drafts["draft_tokens"],
             accepted_tokens=self._drafts["accepted_tokens"],
+            total_host_pages=len(host.index.tags) if host else 0,
+            cached_host_pages=host.num_cached if host else 0,
+            stored_pages=host.num_stored if host else 0,
+            loaded_pages=host.num_loaded if host else 0,
             **self.adapters.in_use(
                 itertools.chain(self._grammars.held, (job.request.request_id for job in state.waiting))
             ),
@@ -166,8 +186,12 @@ class Engine:
 
     def close(self) -> None:
         """Frees the weights and the cache."""
-        self._runner = self._pending = None
+        self._runner = self._pending = self.mover = None
         self.adapters.close()
+
+    def _tell_time(self) -> None:
+        if retention.is_in_use(self._state):
+            self._state = retention.advance(self._state, time.monotonic())
 
     def _queue(self, requests: list[Request]) -> None:
         self._state = submit_any(self._state, [request for request in requests if request.grammar is None])

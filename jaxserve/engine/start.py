@@ -140,7 +140,10 @@ class _Outline:
         """Sizes the pages by a guess of the largest step."""
         options, shares, encoding = self._options, self._shares, self.runner.encoding
         own, encoders = memory.size_of(self._page_shapes(1)), memory.size_of(self._pool_shapes(1))
-        self._embedded_bytes = shares.embedded_pages * encoders
+        self._reserved_bytes = shares.embedded_pages * encoders  # with the blocks in transit, if any
+        if paging := self.runner.paging:
+            self.runner.attach(*self._page_shapes(1), options.block_size)
+            self._reserved_bytes += paging.size(memory.size_of(self.runner.forward.travelling), self._wanted_length)
         self._budget = memory.Budget(
             options=options,
             page_bytes=math.ceil(own + shares.cross_fraction * (encoders - own)),
@@ -187,7 +190,7 @@ class _Outline:
     def shrink_to_fit(self, step_bytes: int) -> bool:
         """Checks the cache's size against the memory that the weights took, and says whether it had to change."""
         budget, before = self._budget, self._total_pages
-        spare = budget.spare(unloaded_bytes=self._embedded_bytes, step_bytes=step_bytes) + memory.ROUNDING_BYTES
+        spare = budget.spare(unloaded_bytes=self._reserved_bytes, step_bytes=step_bytes) + memory.ROUNDING_BYTES
         if spare < before * budget.page_bytes:
             self._resize(0, step_bytes)
             logger.warning("Less memory is free than foreseen, so the steps are compiled again for a smaller cache")
@@ -235,7 +238,7 @@ class _Outline:
         return encoding and jax.eval_shape(lambda: encoding.make_pool(num_pages))
 
     def _resize(self, unloaded_bytes: int, step_bytes: int) -> None:
-        unloaded_bytes += self._embedded_bytes
+        unloaded_bytes += self._reserved_bytes
         self._total_pages = self._budget.count_pages(unloaded_bytes=unloaded_bytes, step_bytes=step_bytes)
         self.num_pages, self.encoder_pages = self._shares.split(self._total_pages)
         if self.runner.encoding:

@@ -47,6 +47,7 @@ class Weights:
 
 class Forward:
     pools: Any = None  # a proposer's arrays, which have pages as the cache has
+    notes: np.ndarray | None = None  # what it knows of each page, on the host
     riders: Sequence[Rider] = ()
     keeps_every_text = False  # and not only those of the pipeline's rows
 
@@ -85,6 +86,17 @@ class Forward:
         """Each row's pages in `history`."""
         return self.table if self.fixed_table is None else self.fixed_table
 
+    @property
+    def travelling(self) -> tuple[Any, ...]:
+        """What leaves the device with a page. The pipeline's rows get their texts anew when they are admitted."""
+        cache, history, pools = self._paged()
+        return cache, history if self.keeps_every_text else None, pools
+
+    @travelling.setter
+    def travelling(self, arrays: tuple[Any, ...]) -> None:
+        self.cache, history, self.pools = arrays
+        self.history = self.history if history is None else history
+
     def set_pages(self, changes: Int32[np.ndarray, "changes 3"]) -> None:
         size = _FEW if len(changes) <= 4 * _FEW else _MANY
         for start in range(0, len(changes), size):
@@ -94,8 +106,7 @@ class Forward:
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
         for padded in _in_calls(pairs, self.cache.num_pages):
-            self.cache, history, self.pools = self._copy(None, self._paged(), padded)
-            self.history = self.history if history is None else history
+            self.travelling = self._copy(None, self._paged(), padded)
 
     def copy_texts(self, pairs: Sequence[tuple[int, int]]) -> None:
         """From row to row, unless the texts go with the pages."""

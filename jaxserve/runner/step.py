@@ -20,6 +20,7 @@ from jaxserve.runner.encoding import Encoding
 from jaxserve.runner.forward import Forward, Weights
 from jaxserve.runner.guides import Guides
 from jaxserve.runner.launched import Launched
+from jaxserve.runner.paging import Paging
 from jaxserve.runner.pipeline import Pipeline
 from jaxserve.runner.processors import load_processors
 from jaxserve.runner.programs import compile_all
@@ -108,6 +109,7 @@ class Runner:
                 self._weights, self._store, options, encoder, max_rows=max_rows, max_tokens=max_tokens
             )
         self.riders: list[Rider] = [rider for rider in (self.adapters, self.encoding) if rider]
+        self.paging = Paging(self._store, options, max_tokens) if options.moves_pages else None
         self._chooser = Chooser(self._sampler, self._pipeline, self.guides, self.speculator, self._sample_buckets)
 
     def attach(self, cache: Any, pools: Any, max_model_len: int) -> None:
@@ -119,6 +121,8 @@ class Runner:
         else:
             self.forward = Forward(self._weights, cache, self._store, hidden, **sizes)
         self.forward.riders = self.riders
+        if self.paging:
+            self.paging.forward = self.forward
         self._sharing = Sharing(self._max_rows, cache.page_size)
 
     def launch(self, plan: Plan) -> Launched:
@@ -171,6 +175,7 @@ class Runner:
             self._pipeline.calls(forward),
             self._scorer.calls(forward.hidden),
             *(rider.calls() for rider in self.riders),
+            self.paging.calls() if self.paging else (),
         )
         return compile_all(itertools.chain(*calls), stop)
 
@@ -178,6 +183,8 @@ class Runner:
         """Runs each variant on padding alone: a program's first run loads its kernels and records its CUDA graph."""
         forward, (layouts, sizes) = self.forward, self._variants(largest_only)
         forward.rehearse_pages()
+        if self.paging:
+            self.paging.rehearse()
         for rider in self.riders:
             rider.rehearse()
         for layout in layouts:

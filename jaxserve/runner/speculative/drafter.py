@@ -54,7 +54,8 @@ class _Drafter(Proposer):
     def attach(self, cache: Any, pools: Pools, hidden: Array, drafts: Drafts, **sizes: Any) -> DraftingForward:
         forward = super().attach(cache, pools, hidden, drafts, **sizes)
         self._table = np.zeros(forward.table.shape, np.int32)
-        self._whole_pages = np.zeros(len(forward.history), bool)  # so a prefix hit need not be read again
+        # So that a prefix hit need not be read again.
+        self._whole_pages = forward.notes = np.zeros(len(forward.history), bool)
         return forward
 
     def make_pools(self, num_pages: int) -> Pools:

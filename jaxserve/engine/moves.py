@@ -1,0 +1,67 @@
+"""Runs the copies of pages that the scheduler asks for, and tells it of those that have arrived."""
+
+from collections import deque
+
+import jax
+import numpy as np
+
+from jaxserve.runner.paging import Block, Paging
+from jaxserve.scheduler import State, transfers
+
+_LEAST_AHEAD = 2  # blocks that a step may store before their eviction
+
+
+class Mover:
+    def __init__(self, paging: Paging) -> None:
+        self._paging = paging
+        # Pinning is slow, so all of it is done now. XLA gives a dropped block's memory to the next.
+        self._host = {index: paging.read(np.zeros(0, int)) for index in range(paging.host_blocks)}
+        jax.block_until_ready(self._host)
+        self._queued: deque[tuple[bytes, Block]] = deque()
+        self._staged: deque[tuple[bytes, Block]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queued or self._staged)
+
+    def bring(self, keys: bytes, block: Block) -> None:
+        """Queues a block whose first pages have these keys. Only those that are awaited are written."""
+        self._queued.append((keys, block))
+
+    def land(self, state: State, *, wait: bool) -> State:
+        """Before a step is planned: writes the blocks that are on the device; with `wait`, all that are under way."""
+        if not self.busy:
+            return state
+        state = self.begin(state)
+        for _ in range(len(self._staged)):
+            keys, block = self._staged[0]
+            if not (wait or block.is_ready()):
+                break
+            jax.block_until_ready(self._staged.popleft()[1])
+            state, targets = transfers.arrive(state, keys)
+            for pages in targets:
+                self._paging.write(block, pages)
+            self._stage(state)
+        return state
+
+    def begin(self, state: State, room: int = 0) -> State:
+        """Before a step is launched: begins the loads, and reads out the pages that have been evicted."""
+        state, stores, loads = transfers.moves(state, room)
+        self._queued.extend((keys, self._host[index]) for index, keys in loads)
+        self._stage(state)
+        for index, pages in stores:
+            del self._host[index]
+            self._host[index] = self._paging.read(pages)
+        return state
+
+    def store_ahead(self, state: State, tokens: int) -> State:
+        """After a step of that many tokens was launched: copies up to twice as many, which is quicker than the step."""
+        paging = self._paging
+        pace = max(2 * tokens // (paging.block_pages * state.limits.block_size), _LEAST_AHEAD)
+        return self.begin(state, min(pace, paging.room))
+
+    def _stage(self, state: State) -> None:
+        while self._queued and len(self._staged) < self._paging.most_staged:
+            keys, block = self._queued.popleft()
+            if transfers.wants(state, keys):
+                self._staged.append((keys, self._paging.stage(block)))

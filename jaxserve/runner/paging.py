@@ -1,0 +1,167 @@
+"""Copies pages between the device and pinned host memory, a block at a time, beside the running steps.
+
+One program gathers a block into one array, in launch order, so later steps may overwrite its pages. That array crosses
+the link on a stream of its own. Coming back, it is scattered only once it is there, so no step waits for the link.
+"""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, Int32, Shaped
+
+from jaxserve.config import EngineOptions
+from jaxserve.errors import InvalidInputError
+from jaxserve.models.streamed import HOST
+from jaxserve.runner import memory
+from jaxserve.runner.forward import Forward
+from jaxserve.runner.programs import Call, Program
+from jaxserve.runner.store import ProgramStore
+
+_BLOCK_TOKENS = 256  # with an 8B model, 32 MiB: the link takes longer over that than the host does over its launch
+_MOST_STAGED_TOKENS = 4096  # in each direction
+_LEAST_HOST_BLOCKS = 8
+_XLA_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+
+
+class Block(NamedTuple):
+    """Some pages, with all that is kept for them in one array for each type."""
+
+    arrays: tuple[Shaped[Any, "block_pages width"], ...]  # a proposer's notes, if it has any, are last, in NumPy
+
+    def is_ready(self) -> bool:
+        return all(array.is_ready() for array in self.arrays if isinstance(array, jax.Array))
+
+    def numpy(self) -> list[np.ndarray]:
+        return [np.asarray(array) for array in self.arrays]
+
+
+class Paging:
+    """It needs `size`, and then a `forward`."""
+
+    forward: Forward
+
+    def __init__(self, store: ProgramStore | None, options: EngineOptions, max_tokens: int) -> None:
+        self._options, self._max_tokens = options, max_tokens
+        self._gather = Program(_gather, store)
+        self._scatter = Program(_scatter, store, donate=("pools",))
+        self._leaving: deque[Block] = deque()
+        placement = jax.device_put(np.zeros(0)).sharding
+        self._device, self._host = placement, placement.with_memory_kind(HOST)
+
+    def size(self, page_bytes: int, max_model_len: int) -> int:
+        """Chooses the size of a block, and gives the bytes that blocks in transit may take on the device."""
+        size, room = self._options.block_size, self._options.kv_cache_host_memory_bytes
+        self.block_pages = max(min(_BLOCK_TOKENS, max_model_len // 4) // size, 1)
+        if room:
+            _check_host(room, page_bytes)
+            self.block_pages = max(min(self.block_pages, room // page_bytes // _LEAST_HOST_BLOCKS), 1)
+        self.host_blocks = room // (self.block_pages * page_bytes)
+        self.most_staged = max(min(2 * self._max_tokens, _MOST_STAGED_TOKENS) // (self.block_pages * size), 2)
+        return 2 * self.most_staged * self.block_pages * page_bytes
+
+    @property
+    def form(self) -> tuple[tuple[str, int], ...]:
+        """The type and width of each of a block's arrays."""
+        notes = () if self.forward.notes is None else ((self.forward.notes.dtype.name, 1),)
+        return (*_widths(self.forward.travelling).items(), *notes)
+
+    @property
+    def room(self) -> int:
+        """How many blocks `read` takes before it waits."""
+        while self._leaving and self._leaving[0].is_ready():
+            self._leaving.popleft()
+        return self.most_staged - len(self._leaving)
+
+    def read(self, pages: Int[np.ndarray, " pages"]) -> Block:
+        """The pages as they are after the steps that have been launched, on their way to the host."""
+        if not self.room:
+            jax.block_until_ready(self._leaving.popleft())
+        padded, notes = self._padded(pages, 0), self.forward.notes
+        arrays = jax.device_put(self._gather(None, self.forward.travelling, padded), self._host)
+        self._leaving.append(Block(arrays if notes is None else (*arrays, notes[padded, None])))
+        return self._leaving[-1]
+
+    def block(self, arrays: Sequence[np.ndarray]) -> Block:
+        """From another engine's `Block.numpy`. Any thread may call it."""
+        whole = [np.resize(x, (self.block_pages, x.shape[1])) if len(x) < self.block_pages else x for x in arrays]
+        return jax.block_until_ready(self._put(Block(tuple(whole)), self._host))
+
+    def stage(self, block: Block) -> Block:
+        """The same, on its way to the device."""
+        return self._put(block, self._device)
+
+    def write(self, staged: Block, pages: Int[np.ndarray, " pages"]) -> None:
+        """Into these pages, but for those that are -1."""
+        forward, padded = self.forward, self._padded(pages, -1)
+        arrays, notes = self._parts(staged)
+        forward.travelling = self._scatter(None, forward.travelling, arrays, padded)
+        if forward.notes is not None:
+            forward.notes[padded[padded >= 0]] = notes[0][padded >= 0, 0]
+
+    def calls(self) -> Iterator[Call]:
+        pools, pages = self.forward.travelling, np.zeros(self.block_pages, np.int32)
+        arrays = tuple(jax.ShapeDtypeStruct((len(pages), width), name) for name, width in _widths(pools).items())
+        yield Call(self._gather, None, (pools, pages))
+        yield Call(self._scatter, None, (pools, arrays, pages))
+
+    def rehearse(self) -> None:
+        none = np.zeros(0, int)
+        self.write(self.stage(self.read(none)), none)
+
+    def _padded(self, pages: Int[np.ndarray, " pages"], filler: int) -> Int32[np.ndarray, " block_pages"]:
+        padded = np.full(self.block_pages, filler, np.int32)
+        padded[: len(pages)] = pages
+        return padded
+
+    def _parts(self, block: Block) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        count = len(block.arrays) - (self.forward.notes is not None)
+        return block.arrays[:count], block.arrays[count:]
+
+    def _put(self, block: Block, placement: Any) -> Block:
+        arrays, notes = self._parts(block)
+        return Block((*jax.device_put(arrays, placement), *notes))
+
+
+def _check_host(room: int, page_bytes: int) -> None:
+    name, total = "kv_cache_host_memory_bytes", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if room < page_bytes:
+        raise InvalidInputError(f"{name} is {room}, but one page of the cache takes {page_bytes}")
+    if room >= total:
+        raise InvalidInputError(f"{name} is {room}, but the host has only {total} bytes of memory")
+    if memory.on_gpu() and room >= (limit := int(os.environ.get(_XLA_LIMIT, 64))) * memory.GIB:
+        raise InvalidInputError(f"{name} is {room}, but XLA pins less than {limit} GiB: raise {_XLA_LIMIT}")
+
+
+def _widths(pools: Any) -> dict[str, int]:
+    widths: dict[str, int] = {}
+    for pool in jax.tree.leaves(pools):
+        widths[pool.dtype.name] = widths.get(pool.dtype.name, 0) + math.prod(pool.shape[1:])
+    return widths
+
+
+def _gather(_: None, pools: Any, pages: Array) -> tuple[Array, ...]:
+    take = jax.jit(lambda pool, pages: pool[pages].reshape(len(pages), -1))  # traced once for all
+    parts = [take(pool, pages) for pool in jax.tree.leaves(pools)]
+    return tuple(jnp.concatenate([part for part in parts if part.dtype.name == name], 1) for name in _widths(pools))
+
+
+def _scatter(_: None, pools: Any, arrays: tuple[Array, ...], pages: Array) -> Any:
+    @jax.jit
+    def put(pool: Array, part: Array, pages: Array) -> Array:
+        pages = jnp.where(pages < 0, len(pool) + jnp.arange(len(pages)), pages)
+        return pool.at[pages].set(part.reshape(len(pages), *pool.shape[1:]), mode="drop", unique_indices=True)
+
+    by_type, ends = dict(zip(_widths(pools), arrays, strict=True)), dict.fromkeys(_widths(pools), 0)
+
+    def fill(pool: Array) -> Array:
+        name, width = pool.dtype.name, math.prod(pool.shape[1:])
+        ends[name] += width
+        return put(pool, by_type[name][:, ends[name] - width : ends[name]], pages)
+
+    return jax.tree.map(fill, pools)
