@@ -296,6 +296,7 @@ class EngineInfo:
     encoder_pages: int = 0  # of `block_size` tokens. All of a request's media must fit, each in pages of its own
     max_num_images: int = 0
     max_prompt_embedding_table_size: int = 0
+    kv_instance: str = ""  # with a server's kv_role: random, and new with each start
 
 
 @dataclass(frozen=True, kw_only=True)

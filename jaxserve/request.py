@@ -54,6 +54,13 @@ class Retention(NamedTuple):
     seconds: float | None = None  # from the request's end until the default applies again
 
 
+class Handover(NamedTuple):
+    """Ties a request that only computes a prompt to the later one, perhaps on another server, that continues it."""
+
+    ticket: bytes
+    keep: bool  # whether this is the first of the two
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One prompt to continue. Every protocol becomes this."""
@@ -68,6 +75,7 @@ class Request:
     media: tuple[Media, ...] = ()  # in the prompt's order
     banned_first: tuple[int, ...] = ()  # ids that the first output token may not be
     retention: tuple[Retention, ...] = ()
+    handover: Handover | None = None
 
 
 class Detail(msgspec.Struct, array_like=True, gc=False):

@@ -88,6 +88,9 @@ class Adapters:
     def paths(self) -> dict[str, str | None]:
         return {name: origin.name if origin else None for name, (_, origin) in self._names.items()}
 
+    def name_of(self, digest: str) -> str | None:
+        return next((name for name, content in self._names.items() if content.digest == digest), None)
+
     def check(self, name: str | None) -> None:
         if name is not None and name not in self._names:
             raise unknown(name, self._names, self._max_loras)

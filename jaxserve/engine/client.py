@@ -51,7 +51,7 @@ from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import EngineStoppedError, OverloadedError
 from jaxserve.media import seq2seq
 from jaxserve.params import MAX_LOGPROBS, guide_field
-from jaxserve.request import Event, Media, Request, RequestOutput, SamplingParams
+from jaxserve.request import Event, Handover, Media, Request, RequestOutput, SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -237,6 +237,7 @@ class EngineClient:
         priority: int = 0,
         arrived: float | None = None,
         adapter: str | None = None,
+        handover: Handover | None = None,
     ) -> Stream:
         """Submits a request. `request_id` only labels its results: the engine knows it by an id of this client's.
 
@@ -244,7 +245,7 @@ class EngineClient:
         """
         arrived = arrived or time.monotonic()
         await self.check_adapter(adapter)
-        check = partial(self._check, prompt, params, request_id, priority, adapter)
+        check = partial(self._check, prompt, params, request_id, priority, adapter, handover)
         request, transcript = await self.prepare(check, _texts(prompt, params))
         if probe := seq2seq.language_probe(request, self.info):
             with self._submit(arrived, probe, Transcript(probe, None, None), counted=False) as stream:
@@ -356,7 +357,13 @@ class EngineClient:
                 answer.set_exception(EngineStoppedError(reason))
 
     def _check(
-        self, prompt: intake.Prompt, params: SamplingParams, request_id: str, priority: int, adapter: str | None
+        self,
+        prompt: intake.Prompt,
+        params: SamplingParams,
+        request_id: str,
+        priority: int,
+        adapter: str | None,
+        handover: Handover | None = None,
     ) -> tuple[Request, Transcript]:
         request = intake.make_request(
             self.info, self.tokenizer, prompt, params, request_id=request_id, priority=priority, adapter=adapter
@@ -364,6 +371,7 @@ class EngineClient:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self._max_logprobs:
                 checks.refuse(name, f"at most {self._max_logprobs}, the server's max_logprobs", count)
+        request = replace(request, handover=handover) if handover else request
         self._house_rules(request)
         return request, Transcript(request, self.tokenizer, intake.prompt_text(prompt))
 

@@ -41,6 +41,7 @@ from jaxserve.request import Event, Request
 if TYPE_CHECKING:
     from jaxserve.engine.core import Engine
     from jaxserve.metrics.recorder import Recorder
+    from jaxserve.split.role import Split
 
 logger = logging.getLogger("jaxserve")
 
@@ -72,9 +73,10 @@ class StepLoop:
         *,
         max_concurrent_requests: int | None = None,
         metrics: "Recorder | None" = None,
+        split: "Split | None" = None,
     ) -> None:
         self._engine, self._max_queued, self._max_live = engine, max_queued_requests, max_concurrent_requests
-        self._metrics = metrics
+        self._metrics, self._split = metrics, split
         self._links = [Link(connection, ToLoop) for connection in connections]
         self._owners: dict[str, Link] = {}  # of the live requests
         self._queued_bytes: dict[str, int] = {}  # of those that have arrays and no event yet
@@ -84,6 +86,8 @@ class StepLoop:
         self._selector = selectors.DefaultSelector()
         for link in self._links:
             self._selector.register(link, selectors.EVENT_READ, link)
+        if split is not None:
+            self._selector.register(split, selectors.EVENT_READ)
 
     def run(self) -> None:
         """Returns when every client has gone. If the engine raises, the clients are told before this raises too."""
@@ -101,6 +105,8 @@ class StepLoop:
 
     def _turn(self) -> None:
         engine, began = self._engine, time.monotonic()
+        if self._split is not None:
+            self._split.attend()
         if engine.busy:
             self._step()
         if self._loads.pending:
@@ -109,7 +115,8 @@ class StepLoop:
         if self._version != engine.adapters.version:
             self._spread_names()
         patience = max(_READ_SECONDS, _READ_SHARE * (time.monotonic() - began))
-        if ready := self._selector.select(0 if engine.busy else _POLL_SECONDS if self._loads.pending else None):
+        sleep = 0 if engine.busy else _POLL_SECONDS if self._loads.pending else None
+        if ready := self._selector.select(sleep if self._split is None else self._split.patience(sleep)):
             self._attend(ready, time.monotonic() + patience)
 
     def _step(self) -> None:
@@ -152,7 +159,8 @@ class StepLoop:
         askers: list[Link] = []
         orders: list[tuple[Link, Order]] = []
         for key, mask in ready:
-            link = key.data
+            if (link := key.data) is None:  # the peers' threads, which the next turn attends to
+                continue
             if mask & selectors.EVENT_WRITE and link.flush():
                 self._selector.modify(link, selectors.EVENT_READ, link)
                 self._tell_names(link)

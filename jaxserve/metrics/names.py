@@ -7,6 +7,7 @@ from jaxserve.config import EngineInfo, EngineOptions, EngineStats
 from jaxserve.metrics.exposition import Page
 from jaxserve.metrics.gpu import Card
 from jaxserve.metrics.recorder import ModelCalls, Recorder
+from jaxserve.metrics.transfers import Transfers
 
 _RUNNING, _WAITING = "Rows that are running.", "Requests that wait for a row."
 _LATENCY, _QUEUEING = "Seconds from arrival to the last token.", "Seconds spent waiting for a row."
@@ -38,6 +39,8 @@ def render(metrics: Recorder, load: Load) -> str:
     page = Page()
     _vllm(page, metrics, load)
     _tgi(page, metrics, load)
+    if load.info.kv_instance:
+        _transfers(page, metrics.transfers, {"model_name": load.model_name})
     for name, calls in metrics.models.items():
         labels = {"model": name, "version": calls.version}
         _triton_calls(page, calls, labels)
@@ -150,6 +153,18 @@ def _tgi(page: Page, metrics: Recorder, load: Load) -> None:
             page.histogram(f"tgi_batch_{name}_duration", meaning, histograms[method], {"method": method})
 
 
+def _transfers(page: Page, counts: Transfers, labels: dict[str, str]) -> None:
+    for name, meaning, count in (
+        ("requests", "Prompts whose pages came from a context server.", counts.requests),
+        ("seconds", "Seconds in which pages were arriving, added up over prompts.", counts.seconds),
+        ("received_pages", "Pages that came from context servers.", counts.received_pages),
+        ("sent_pages", "Pages that were read out for generation servers.", counts.sent_pages),
+        ("recomputed", "Prompts that were computed here because their pages did not come.", counts.recomputed),
+        ("expired", "Prompts whose pages were not claimed in time.", counts.expired),
+    ):
+        page.counter(f"jaxserve:kv_transfer_{name}_total", meaning, count, labels)
+
+
 def _triton_calls(page: Page, calls: ModelCalls, labels: dict[str, str]) -> None:
     page.counter("nv_inference_request_success", "Calls that succeeded.", calls.successes, labels)
     for reason, failures in calls.failures.items():
@@ -212,5 +227,12 @@ def _triton_engine(page: Page, metrics: Recorder, load: Load, labels: dict[str, 
         iteration_counter=metrics.step_rows.count(),
         timestamp=time.time_ns() // 1000,
     )
+    moved = {
+        "kv_cache_transfer_ms": 1000 * metrics.transfers.seconds.read(),
+        "request_count": metrics.transfers.requests,
+    }
+    for kind, value in moved.items():
+        name, meaning = "nv_trt_llm_disaggregated_serving_metrics", "Prompts whose pages came from a context server."
+        page.counter(name, meaning, value, labels | {"disaggregated_serving_type": kind})
     if used := [card.readings["memory_used_bytes"] for card in load.cards if "memory_used_bytes" in card.readings]:
         show("runtime_memory", "Bytes allocated.", "memory_type", gpu=used[0])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from jaxserve.engine.progress import Progress
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
 from jaxserve.metrics.table import Histogram, Number, Table
+from jaxserve.metrics.transfers import Transfers
 from jaxserve.speculation import MAX_DRAFTS
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Recorder:
             {method: Histogram(table, _TOKEN_SECONDS) for method in ("prefill", "decode")} for _ in range(3)
         )
         self.prompt_rows, self.decode_rows, self.prefill_tokens = (Number(table) for _ in range(3))  # in the last step
+        self.transfers = Transfers(table)
         self.models: dict[str, ModelCalls] = {}
 
     def model(self, name: str, version: str, *, runs_engine: bool) -> "ModelCalls":

@@ -103,6 +103,7 @@ _ADVICE = {
         "multi-step-* *async-output-proc *-block-manager single-user-mode"
     ),
     "requests run by their priority, then by arrival; see --batch-scheduler-policy": "scheduling-policy",
+    "--kv-role, --kv-port and --context-peers split prefill from decode": "kv-transfer-config",
     "the cache stays on the card; size it with --kv-cache-tokens, --gpu-memory-utilization and --kv-cache-dtype": (
         "swap-space kv-* *kv-scales *kv-cache-manager *mamba* prefix-* pinned-memory-* cuda-memory-pool-* "
         "*-kv-* device-memory-* swa-*"

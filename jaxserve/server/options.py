@@ -10,12 +10,14 @@ from jaxserve.frontends.openai.options import OpenAIOptions
 from jaxserve.frontends.tgi.options import TgiOptions
 from jaxserve.parallel.options import HostOptions
 from jaxserve.params import MAX_LOGPROBS
+from jaxserve.request import Request
+from jaxserve.split.options import SplitOptions
 
 DEFAULT_PORTS = {"port": 8000, "grpc_port": 8001, "metrics_port": 8002}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions(OpenAIOptions, TgiOptions, HostOptions):
+class ServerOptions(OpenAIOptions, TgiOptions, HostOptions, SplitOptions):
     """Every field is a flag of `jaxserve serve`."""
 
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for every one.")
@@ -69,6 +71,8 @@ class ServerOptions(OpenAIOptions, TgiOptions, HostOptions):
             raise InvalidInputError("--model-repository cannot be used with --shard-uds-path, which has no port")
         if self.nnodes > 1 and self.shard_uds_path is not None:
             raise InvalidInputError("--nnodes cannot be used with --shard-uds-path: a shard runs on one host")
+        if self.kv_role is not None and self.shard_uds_path is not None:
+            raise InvalidInputError("--kv-role cannot be used with --shard-uds-path, whose router owns the pages")
         for name in self.served_model_name or ():
             checks.text("each served_model_name", name, 4096)
         if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_key or ()):
@@ -80,6 +84,10 @@ class ServerOptions(OpenAIOptions, TgiOptions, HostOptions):
             raise InvalidInputError("to check clients' certificates, give both ssl_ca_certs and ssl_cert_reqs 2")
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise InvalidInputError("ssl_keyfile and ssl_ca_certs need ssl_certfile")
+
+    def check_request(self, request: Request) -> None:
+        super().check_request(request)
+        self.check_role(request)
 
     @property
     def front_ends(self) -> int:

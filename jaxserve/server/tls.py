@@ -33,6 +33,21 @@ def load(options: ServerOptions) -> tuple[ssl.SSLContext, grpc.ServerCredentials
     return context, grpc.ssl_server_credentials([(key, chain)], authorities, authorities is not None)
 
 
+def for_context_peers(options: ServerOptions) -> grpc.ChannelCredentials | None:
+    """A server that has TLS calls with TLS too, and shows its certificate to a peer that asks."""
+    authorities = _read("kv_ca_certs", options.kv_ca_certs) if options.kv_ca_certs else None
+    if authorities is not None:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(options.kv_ca_certs)
+        except ssl.SSLError:
+            raise InvalidInputError("kv_ca_certs must hold PEM certificates") from None
+    if options.ssl_certfile is None:
+        return None if authorities is None else grpc.ssl_channel_credentials(authorities)
+    chain = _read("ssl_certfile", options.ssl_certfile)
+    key = _read("ssl_keyfile", options.ssl_keyfile) if options.ssl_keyfile else chain
+    return grpc.ssl_channel_credentials(authorities, key, chain)
+
+
 def _read(name: str, path: str) -> bytes:
     try:
         return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)  # which OpenSSL skips, and gRPC does not

@@ -1,0 +1,1 @@
+"""Split prefill and decode: a context server computes prompts, and a generation server pulls their pages."""

@@ -1,0 +1,133 @@
+"""The generation side, on the step thread: holds requests while their pages come into the prefix cache.
+
+A request is then queued as any other. It finds those pages by the usual lookup, and computes whatever never came.
+"""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
+
+from jaxserve.metrics.transfers import Transfers
+from jaxserve.params import scores_prompt
+from jaxserve.request import Request
+from jaxserve.scheduler import transfers
+from jaxserve.scheduler.pages import KEY_BYTES
+from jaxserve.scheduler.policy import WORTH_WAITING
+from jaxserve.split import tickets
+from jaxserve.split.context import places_of
+from jaxserve.split.fetch import Fetch
+from jaxserve.split.peers import Peer
+from jaxserve.split.wire import Claim, Order, Prompt
+
+if TYPE_CHECKING:
+    from jaxserve.engine.core import Engine
+
+# Prompts that are being fetched or wait for a row, for each peer and in all. They hold pages meanwhile.
+_AHEAD, _MOST_AHEAD = 16, 256
+
+
+class _Held(NamedTuple):
+    rank: tuple[int, int]
+    request: Request
+    source: Prompt | Claim
+    keys: bytes
+
+
+class Generation:
+    def __init__(self, engine: "Engine", peers: Sequence[Peer], counts: Transfers, wake: Callable[[], None]) -> None:
+        assert engine.runner.paging is not None
+        self._paging = engine.runner.paging
+        self._engine, self._peers, self._counts, self._wake = engine, peers, counts, wake
+        self._ahead = min(_AHEAD * len(peers), _MOST_AHEAD)
+        self._threads = ThreadPoolExecutor(2 * self._ahead, "jaxserve-generation")  # cancelled ones linger briefly
+        self._held: list[_Held] = []  # in the scheduler's order
+        self._fetching: dict[str, tuple[Request, Fetch, Peer]] = {}
+        self._arrivals = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._fetching)
+
+    def hold(self, request: Request, source: Prompt | Claim) -> None:
+        keys = b"" if scores_prompt(request.params) else transfers.keys_of(request, self._engine.state.limits)
+        bisect.insort(self._held, _Held((request.priority, next(self._arrivals)), request, source, keys))
+
+    def forget(self, request_ids: Collection[str]) -> None:
+        gone = set(request_ids)
+        self._held = [held for held in self._held if held.request.request_id not in gone]
+        for name in gone & self._fetching.keys():
+            self._fetching.pop(name)[1].cancel()
+            self._engine.state = transfers.release(self._engine.state, [name])
+
+    def attend(self) -> None:
+        if ready := [request for name in list(self._fetching) if (request := self._follow(name))]:
+            self._engine.enter(ready)
+        # As in the scheduler, nothing overtakes a prompt that waits for room.
+        passed: list[Request] = []
+        while self._held and self._begin(self._held[0], passed):
+            del self._held[0]
+        if passed:
+            self._engine.enter(passed)
+
+    def close(self) -> None:
+        for _, fetch, _ in self._fetching.values():
+            fetch.cancel()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _begin(self, held: _Held, passed: list[Request]) -> bool:
+        """False if it must wait. A request for which nothing is fetched is added to `passed`."""
+        engine, (_, request, source, keys), before = self._engine, held, self._engine.state
+        name, ahead = request.request_id, len(self._fetching) + before.num_waiting + len(passed)
+        peers = self._choose(source, keys)
+        if not peers or not (keys or isinstance(source, Claim)):
+            if keys:
+                self._counts.recompute("no context server is in use")
+            passed.append(request)
+            return True
+        if ahead >= self._ahead:
+            return False
+        state, wanted = transfers.expect(before, name, keys)
+        if wanted is None:  # each holder of pages ends, and then the longest prompt fits
+            return False
+        # Another transfer brings a long run of the same pages, which this one would then not share.
+        if transfers.wants(before, wanted[(before.limits.pages_for(WORTH_WAITING) - 1) * KEY_BYTES :][:KEY_BYTES]):
+            return False
+        engine.state = state
+        if not (wanted or isinstance(source, Claim)):  # a claim for no pages frees them
+            passed.append(request)
+            return True
+        order = Order(source, places_of(wanted, keys), self._paging.block_pages, request.priority)
+        fetch = Fetch(order, wanted, self._paging, engine.info.vocab_size, self._wake)
+        self._fetching[name] = request, fetch, peers[0]
+        self._threads.submit(fetch.run, peers)
+        return True
+
+    def _choose(self, source: Prompt | Claim, keys: bytes) -> list[Peer]:
+        """The least loaded first. Among equals, prompts that start alike go to one, which may have them cached."""
+        usable = [peer for peer in self._peers if not peer.resting]
+        if isinstance(source, Claim):
+            return sorted(usable, key=lambda peer: peer.instance != tickets.instance_of(source.ticket))
+        loads = Counter(peer for _, _, peer in self._fetching.values())
+        return sorted(usable, key=lambda peer: (loads[peer], hash((keys[:KEY_BYTES], peer.address))))
+
+    def _follow(self, name: str) -> Request | None:
+        """Passes on what has come. Gives the request once it need wait here no longer."""
+        engine, (request, fetch, _) = self._engine, self._fetching[name]
+        done = fetch.done  # before the blocks, so that none is missed
+        while fetch.blocks:
+            assert engine.mover is not None
+            engine.mover.bring(*fetch.blocks.popleft())
+        if not done and name in engine.state.inbound:
+            return None
+        del self._fetching[name]
+        self._counts.received_pages.add(fetch.pages)
+        self._counts.seconds.add(fetch.seconds)
+        if done and fetch.failure is None:
+            self._counts.requests.add()
+        else:
+            fetch.cancel()
+            engine.state = transfers.release(engine.state, [name])
+            self._counts.recompute(fetch.failure if done else "running requests needed its pages")
+        return request
