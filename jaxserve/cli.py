@@ -250,7 +250,7 @@ def _with_repository(context: typer.Context, model: str | None, flags: dict[str,
     from jaxserve.frontends.triton.startup import plan_startup
 
     given = {name: value for name, value in _fields(EngineOptions, flags).items() if _was_given(context, name)}
-    startup = plan_startup(flags["model_repository"], model, given)
+    startup = plan_startup(flags["model_repository"], model, given, flags["kv_role"])
     for note in startup.notes:
         logger.warning("Model repository: %s", note)
     if devices := startup.devices:

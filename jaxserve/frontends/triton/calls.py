@@ -31,6 +31,7 @@ class Call:
     wanted: list[Port]  # the outputs to send
     named: frozenset[str]  # the meanings of those that were asked for by name
     priority: int
+    request_type: Any  # `phases` checks it
     media_bytes: int
     other_bytes: int
 
@@ -45,8 +46,6 @@ class Call:
 
 
 def read_call(model: Model, inputs: Iterable[Tensor], outputs: Sequence[str], parameters: Mapping[str, Any]) -> Call:
-    if (kind := parameters.get("request_type", "context_and_generation")) != "context_and_generation":
-        raise UnsupportedError(f"request_type is {reprlib.repr(kind)}, but jaxserve has no disaggregated serving")
     for name in outputs:
         if name not in model.outputs:
             raise InvalidInputError(f"unexpected inference output {reprlib.repr(name)} for model '{model.name}'")
@@ -61,6 +60,7 @@ def read_call(model: Model, inputs: Iterable[Tensor], outputs: Sequence[str], pa
         wanted=wanted or list(model.outputs.values()),
         named=frozenset(port.meaning for port in wanted),
         priority=_priority(model, parameters),
+        request_type=parameters.get("request_type", "context_and_generation"),
         media_bytes=media_bytes,
         other_bytes=sum(sizes.values()),
     )

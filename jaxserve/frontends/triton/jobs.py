@@ -9,7 +9,7 @@ from jaxserve import checks
 from jaxserve.config import EngineInfo
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.limits import MAX_REPEATED
-from jaxserve.frontends.triton import words
+from jaxserve.frontends.triton import phases, words
 from jaxserve.frontends.triton.adapters import adapter_name
 from jaxserve.frontends.triton.calls import Call, Row
 from jaxserve.frontends.triton.models import Model
@@ -17,6 +17,7 @@ from jaxserve.frontends.triton.prompts import Prompt, read_prompt
 from jaxserve.frontends.triton.schema import LOOKAHEAD_SIZES
 from jaxserve.frontends.triton.tensors import MAX_ELEMENTS
 from jaxserve.params import MAX_CHOICES, SamplingParams, group_size
+from jaxserve.request import Handover
 from jaxserve.text.tokenizer import Tokenizer
 
 _MAX_TOP_K = 1024  # TensorRT-LLM lowers a larger one to this
@@ -34,10 +35,11 @@ class Job:
     streams: bool
     echo: bool  # the output starts with the prompt
     echo_text: str
+    handover: Handover | None
 
 
 def make_jobs(call: Call, info: EngineInfo, tokenizer: Tokenizer | None) -> list[Job]:
-    jobs = [_job(call.model, row, info, tokenizer) for row in call.rows]
+    jobs = [_job(call, phases.limited(call, row), info, tokenizer) for row in call.rows]
     if (sequences := sum(group_size(job.params) for job in jobs)) > MAX_CHOICES:
         raise InvalidInputError(f"a call may run at most {MAX_CHOICES} sequences and beams, got {sequences}")
     if (repeated := sum(job.echo * len(job.prompt.ids) * (job.params.n - 1) for job in jobs)) > MAX_REPEATED:
@@ -60,8 +62,8 @@ def _logit_rows(job: Job, info: EngineInfo) -> int:
     return params.prompt_logits * len(job.prompt.ids) + params.output_logits * outputs
 
 
-def _job(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) -> Job:
-    habits, vocab_size = model.habits, info.vocab_size
+def _job(call: Call, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) -> Job:
+    model, habits, vocab_size = call.model, call.model.habits, info.vocab_size
     prompt = read_prompt(model, row, info, tokenizer)
     max_tokens = checks.integer("max_tokens", row.get("max_tokens", _LLMAPI_MAX_TOKENS), 1)
     beams = checks.integer("beam_width", row.get("beam_width", 1), 1, habits.max_beam_width)
@@ -97,6 +99,7 @@ def _job(model: Model, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) 
         adapter=adapter_name(row),
         params=SamplingParams(**settings),
         stop_words=stop_words,
+        handover=phases.handover(call, row, prompt.ids, info),
         streams=streams,
         echo=echo,
         echo_text=tokenizer.decode(shown, skip_special_tokens=habits.skip_special_tokens)

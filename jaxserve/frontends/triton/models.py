@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxserve.config import EngineInfo
 from jaxserve.frontends.triton import messages
-from jaxserve.frontends.triton.schema import FORMS, REQUIRED, STANDARD_MODELS, Role, meaning_of
+from jaxserve.frontends.triton.schema import FORMS, REQUIRED, SPLIT_MODELS, STANDARD_MODELS, Role, meaning_of
 from jaxserve.params import MAX_BEAMS
 
 MAX_BATCH_SIZE = 1024
@@ -113,6 +113,8 @@ def standard_catalogue(info: EngineInfo | None = None) -> Catalogue:
 
     models = {}
     for name, role, inputs, outputs in STANDARD_MODELS:
+        if name in SPLIT_MODELS and not (info and info.kv_instance):
+            continue
         required = [one for one in inputs.split() if meaning_of(one) in REQUIRED[role] and role != "encoders"]
         config = messages.message("ModelConfig")(
             name=name,

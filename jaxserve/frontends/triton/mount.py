@@ -11,8 +11,8 @@ from jaxserve.frontends.triton.service import Service
 
 
 def mount(serving: Serving, http: HttpServer, rpc: RpcServer) -> None:
-    path = serving.options.model_repository
-    service = Service(serving, standard_catalogue() if path is None else read_repository(path).catalogue)
+    path, role = serving.options.model_repository, serving.options.kv_role
+    service = Service(serving, standard_catalogue() if path is None else read_repository(path, role).catalogue)
     serving.when_loaded.append(service.fit)
     rpc.add(messages.SERVICE.full_name, rpcs.methods(service))
     routes = Routes(service)

@@ -12,6 +12,7 @@ from jaxserve.frontends.triton.jobs import Job
 from jaxserve.frontends.triton.schema import FORMS
 from jaxserve.frontends.triton.sequences import Piece
 from jaxserve.frontends.triton.tensors import DTYPES, stacked, strings
+from jaxserve.split import tickets
 
 
 def piece_outputs(call: Call, job: Job, index: int, piece: Piece, progress: Progress, info: EngineInfo) -> Outputs:
@@ -23,6 +24,8 @@ def piece_outputs(call: Call, job: Job, index: int, piece: Piece, progress: Prog
         outputs["sequence_length"] = np.array([len(start) + len(beam.ids) for beam in beams], np.int32)
     else:
         outputs["text_output"] = strings([job.echo_text + "".join(beam.texts) for beam in beams])
+    if job.handover and job.handover.keep:
+        outputs["context_phase_params"] = np.frombuffer(tickets.write(job.handover, job.prompt.ids), np.uint8)
     if job.params.logprobs is not None:
         outputs["cum_log_probs"] = np.array([beam.cumulative_logprob for beam in beams], np.float32)
         outputs["output_log_probs"] = stacked("output_log_probs", [beam.logprobs for beam in beams], 0, np.float32)

@@ -25,28 +25,51 @@ class Repository:
         return self.catalogue.models[self.catalogue.main]
 
 
-def read_repository(path: str) -> Repository:
+def read_repository(path: str, kv_role: str | None = None) -> Repository:
     settings = {folder.name: Settings(folder) for folder in _folders(Path(path))}
     roles = {name: _role(one) for name, one in settings.items()}
     steps = {name: _steps(one, roles) for name, one in settings.items() if roles[name] in ("ensemble", "bls")}
     callers = [one for name, one in settings.items() if roles[name] == "bls"]
     draft = next(filter(None, [one.text("tensorrt_llm_draft_model_name") for one in callers]), None)
-    engines = [name for name, role in roles.items() if role in ("engine", "llmapi")]
+    # A disaggregated_serving_bls has an engine's tensors, and calls two builds of one model.
+    joiners = {
+        name: [one.text(f"{phase}_model_name") or phase for phase in ("context", "generation")]
+        for name, one in settings.items()
+        if roles[name] == "engine" and one.peek("context_model_name")
+    }
+    engines = [name for name, role in roles.items() if role in ("engine", "llmapi") and name not in joiners]
     if not engines:
         raise InvalidInputError(f"no model in {path} is TensorRT-LLM's: none has input_ids, or a model.yaml")
-    # The target of a draft, else an engine that another model calls, else the first.
-    main = min(engines, key=lambda name: (name == draft, not any(name in used for used in steps.values())))
+    # The target of a draft, else the engine of this server's phase, else one that another model calls, else the first.
+    own = [pair[kv_role != "context"] for pair in joiners.values()]
+    called = [name for used in steps.values() for name in used]
+    main = min(engines, key=lambda name: (name == draft, name not in own, name not in called))
+    twins = [name for pair in joiners.values() if main in pair for name in pair]
 
     models: dict[str, Model] = {}
     unavailable = {name: "jaxserve has no model of this kind" for name, role in roles.items() if role is None}
     for name, one in settings.items():
-        if (role := roles[name]) is None or name in steps:
+        if (role := roles[name]) is None or name in steps or name in joiners:
             continue
-        if name in engines and name != main and (name == draft or _weights(one) != _weights(settings[main])):
+        if (
+            name in engines
+            and name not in (main, *twins)
+            and (name == draft or _weights(one) != _weights(settings[main]))
+        ):
             unavailable[name] = f"a server runs one model's weights, and these are those of '{main}'"
         else:
             habits, engine = _habits(one, role), main if role == "whisper" else None
             models[name] = Model(config=one.config, role=role, version=one.version, habits=habits, engine=engine)
+    for name, pair in joiners.items():
+        if lacking := [step for step in pair if step not in models]:
+            unavailable[name] = f"it calls '{lacking[0]}', which is not served"
+        else:
+            one, inner = settings[name], models[pair[1]]
+            one.integer("max_batch_size")
+            habits = replace(inner.habits, decoupled=one.switch("decoupled", False))
+            models[name] = Model(
+                config=one.config, role="engine", version=one.version, habits=habits, engine=inner.name
+            )
     for name, used in steps.items():
         if lacking := [step for step in used if step not in models]:
             unavailable[name] = f"it calls '{lacking[0]}', which is not served"
@@ -89,8 +112,6 @@ def _role(settings: Settings) -> Role | None:
         "encoders": "prompt_embedding_table",
         "whisper": "transcripts",
     }
-    if settings.peek("context_model_name"):  # it has an engine's tensors, and calls two others
-        return None
     return next((role for role, made in products.items() if made in outputs and inputs >= set(REQUIRED[role])), None)
 
 

@@ -44,6 +44,7 @@ FORMS = {
     **_forms("INT32", "output_ids", -1, -1),
     **_forms("INT64", _TIMES),
     **_forms("UINT64", "seed"),
+    **_forms("UINT8", "context_phase_params", -1),
     **_forms("FP32", "temperature top_p top_p_min top_p_decay length_penalty beam_search_diversity_rate"),
     **_forms("FP32", "repetition_penalty presence_penalty frequency_penalty acceptance_rate kv_cache_hit_rate"),
     **_forms("FP32", "embedding_bias embedding_bias_weights cum_log_probs", -1),
@@ -129,7 +130,6 @@ _MISSING = {
     "Qwen2-VL": ("mrope_", "image_grid_thw", "attention_mask", "vision_input_id"),
     "input of an encoder's features: send speech to whisper_bls": ("encoder_",),
     "retention priorities": ("retention_",),
-    "disaggregated serving": ("context_phase_params",),
     "threshold for drafts: they are accepted so as to keep the distribution": ("draft_acceptance_threshold",),
     "post-processors of TensorRT-LLM's kind": ("logits_post_processor_name",),
 }
@@ -142,7 +142,7 @@ def missing_feature(meaning: str) -> str | None:
 def is_feature(meaning: str) -> bool:
     """Whether an input switches a feature on. Then it is never taken for a parameter, and counts as absent if empty."""
     starts = ("lora_", "prompt_embedding_table", "prompt_vocab_size", "prompt_table_extra_id", "image_", "decoder_")
-    return meaning.startswith(starts) or missing_feature(meaning) is not None
+    return meaning.startswith((*starts, "context_phase_params")) or missing_feature(meaning) is not None
 
 
 _SHARED_INPUTS = """
@@ -161,13 +161,15 @@ _ENGINE_INPUTS = f"""
     input_ids input_lengths request_output_len stop_words_list bad_words_list embedding_bias runtime_top_k runtime_top_p
     runtime_top_p_min runtime_top_p_decay runtime_top_p_reset_ids len_penalty beam_search_diversity_rate early_stopping
     draft_input_ids draft_logits streaming stop decoder_input_ids decoder_input_lengths prompt_table_extra_ids
-    {_LOOKAHEAD} {_SHARED_INPUTS}
+    context_phase_params {_LOOKAHEAD} {_SHARED_INPUTS}
 """
 _SHARED_OUTPUTS = f"""
     cum_log_probs output_log_probs context_logits generation_logits batch_index sequence_index num_input_tokens
     num_output_tokens kv_cache_reused_blocks {_PERFORMANCE}
 """
+_ENGINE_OUTPUTS = f"output_ids sequence_length context_phase_params {_SHARED_OUTPUTS}"
 
+SPLIT_MODELS = ("context", "disaggregated_serving_bls", "generation")
 # The name, role, inputs and outputs of each model that is served when there is no repository.
 STANDARD_MODELS: tuple[tuple[str, Role, str, str], ...] = (
     ("ensemble", "ensemble", _TEXT_INPUTS, f"text_output {_SHARED_OUTPUTS}"),
@@ -180,11 +182,13 @@ STANDARD_MODELS: tuple[tuple[str, Role, str, str], ...] = (
         "INPUT_ID REQUEST_INPUT_LEN REQUEST_OUTPUT_LEN BAD_WORDS_IDS STOP_WORDS_IDS EMBEDDING_BIAS OUT_END_ID "
         "OUT_PAD_ID DECODER_INPUT_ID REQUEST_DECODER_INPUT_LEN PIXEL_VALUES OUT_PROMPT_TABLE_EXTRA_IDS",
     ),
-    ("tensorrt_llm", "engine", _ENGINE_INPUTS, f"output_ids sequence_length {_SHARED_OUTPUTS}"),
+    ("tensorrt_llm", "engine", _ENGINE_INPUTS, _ENGINE_OUTPUTS),
     ("tensorrt_llm_bls", "bls", f"{_TEXT_INPUTS} num_draft_tokens use_draft_logits", f"text_output {_SHARED_OUTPUTS}"),
     # These two only with a checkpoint of their kind.
     ("multimodal_encoders", "encoders", "IMAGE pixel_values", "OUT_PROMPT_EMBEDDING_TABLE OUT_PROMPT_VOCAB_SIZE"),
     ("whisper_bls", "whisper", "TEXT_PREFIX WAV WAV_LENS", "TRANSCRIPTS"),
+    # These only with --kv-role.
+    *((name, "engine", _ENGINE_INPUTS, _ENGINE_OUTPUTS) for name in SPLIT_MODELS),
 )
 
 REQUIRED: dict[Role, tuple[str, ...]] = {

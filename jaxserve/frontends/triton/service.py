@@ -16,7 +16,7 @@ from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.errors import NotFoundError, UnsupportedError, in_callers_terms
 from jaxserve.frontends.limits import LONG
 from jaxserve.frontends.serving import Serving, together
-from jaxserve.frontends.triton import adapters, encoders, pixels, processing, whisper
+from jaxserve.frontends.triton import adapters, encoders, phases, pixels, processing, whisper
 from jaxserve.frontends.triton.calls import Call, Outputs
 from jaxserve.frontends.triton.jobs import Job, make_jobs
 from jaxserve.frontends.triton.models import Catalogue, Model, standard_catalogue
@@ -107,6 +107,7 @@ class Service:
                 await self._stop_everywhere(order.id)
                 return await order.send([{}], True)
             self.serving.check_ready()  # a stream that is open may bring more calls
+            phases.check(call, client.info)
             stack.enter_context(in_callers_terms(call.spelt))
             pixels.check_batch(call, client.info)
             if "image_url_input" in call.rows[0]:
@@ -136,6 +137,7 @@ class Service:
                     priority=call.priority,
                     arrived=tallies[0].arrived,
                     adapter=job.adapter,
+                    handover=job.handover,
                 )
                 running.streams.append(stack.enter_context(await opened))
                 if len(jobs) > 1:

@@ -29,9 +29,9 @@ class Startup:
     notes: list[str] = field(default_factory=list)
 
 
-def plan_startup(path: str, model: str | None, given: dict[str, Any]) -> Startup:
+def plan_startup(path: str, model: str | None, given: dict[str, Any], kv_role: str | None = None) -> Startup:
     """`model` and the engine's options that were `given` as flags win over the repository's."""
-    repository = read_repository(path)
+    repository = read_repository(path, kv_role)
     main = repository.settings[repository.main.name]
     startup = Startup(model or _weights(repository, path))
     options = _engine_options(main, repository.main.habits.max_beam_width, startup.notes)
@@ -53,6 +53,8 @@ def plan_startup(path: str, model: str | None, given: dict[str, Any]) -> Startup
         startup.options["lora_modules"] = modules
 
     _share_gpus(main, given, startup)
+    if kv_role is None and any(one.peek("context_model_name") for one in repository.settings.values()):
+        startup.notes.append("Without --kv-role, this server computes both the prompts and the outputs")
     served = [repository.settings[name] for name in repository.catalogue.models]
     if names := [one.name for one in served if one.has_code]:
         startup.notes.append(f"No model.py is run, so changes to these have no effect: {', '.join(names)}")
