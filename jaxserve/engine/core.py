@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -34,6 +35,9 @@ from jaxserve.scheduler.state import limits_of
 from jaxserve.scheduler.step import commit_scored, submit_any
 from jaxserve.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from jaxserve.split.role import Split
+
 logger = logging.getLogger("jaxserve")
 
 _NVIDIA_DRIVER = "/dev/nvidiactl"
@@ -54,6 +58,7 @@ class Engine:
         self.info = replace(info, logits_processors=tuple(runner.processors), adapters=self.adapters.paths())
         self._runner: Runner | None = runner
         self._pending: Launched | None = None
+        self._split: Split | None = None
         paging = runner.paging
         self.mover = Mover(paging) if paging else None
         self._compiles_at_ready = compiles_so_far()
@@ -95,6 +100,10 @@ class Engine:
         self._compiles_at_ready = compiles_so_far()
         logger.info("%d programs were ready in %.0f s", count, time.monotonic() - began)
 
+    def join(self, split: "Split") -> None:
+        """From now on it sees each request before the queue does. It pins and awaits pages through `state`."""
+        self._split, self._compiles_at_ready = split, compiles_so_far()
+
     def submit(self, requests: Iterable[Request]) -> None:
         self._live_runner()
         requests = list(requests)
@@ -107,6 +116,8 @@ class Engine:
         request_ids = list(request_ids)
         self._state = scheduler.abort(self._state, request_ids)
         self.adapters.forget(request_ids)
+        if self._split:
+            self._split.forget(request_ids)
         for request_id in request_ids:
             self._searches.pop(request_id, None)
             self._grammars.held.pop(request_id, None)
@@ -141,6 +152,8 @@ class Engine:
                 self._state = mover.store_ahead(self._state, plan.num_tokens)
             if pending is not None:
                 events = self._commit(runner, pending)
+                if self._split:
+                    self._split.ended(events)
                 self._tell_time()
             if self.adapters.users:
                 self.adapters.forget([event.request_id for event in events if event.finish_reason and not event.more])
@@ -148,6 +161,18 @@ class Engine:
             self.close()
             raise
         return events + refused
+
+    @property
+    def state(self) -> scheduler.State:
+        return self._state
+
+    @state.setter
+    def state(self, state: scheduler.State) -> None:
+        self._state = state
+
+    @property
+    def runner(self) -> Runner:
+        return self._live_runner()
 
     @property
     def plan(self) -> Plan | None:
@@ -160,7 +185,8 @@ class Engine:
 
     @property
     def num_waiting(self) -> int:
-        return self._state.num_waiting + len(self._grammars.held) + len(self.adapters.held)
+        held = len(self._grammars.held) + len(self.adapters.held) + (self._split.num_waiting if self._split else 0)
+        return self._state.num_waiting + held
 
     def stats(self) -> EngineStats:
         state, host = self._state, self._state.host
@@ -193,9 +219,13 @@ class Engine:
         if retention.is_in_use(self._state):
             self._state = retention.advance(self._state, time.monotonic())
 
-    def _queue(self, requests: list[Request]) -> None:
+    def enter(self, requests: list[Request]) -> None:
+        """For those that have their adapters, and wait for no peer."""
         self._state = submit_any(self._state, [request for request in requests if request.grammar is None])
         self._grammars.hold(request for request in requests if request.grammar is not None)
+
+    def _queue(self, requests: list[Request]) -> None:
+        self.enter(self._split.admit(requests) if self._split else requests)
 
     def _release(self) -> list[Event]:
         """Lets requests in that waited for an adapter or a grammar, and ends those whose wait has failed."""
