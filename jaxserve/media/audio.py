@@ -118,7 +118,7 @@ def _arrays(audio: Any, rate: int) -> Iterator[tuple[Float[np.ndarray, "frames c
         return
     # Libraries differ in which axis is the channels'.
     array = array[:, None] if array.ndim == 1 else array.T if len(array) < array.shape[1] else array
-    _check_size(*array.shape, rate)
+    _check_size(len(array), array.shape[1], rate)
     full_scale = -float(np.iinfo(array.dtype).min) if array.dtype.kind == "i" else 1.0
     for start in range(0, len(array), _BLOCK):
         yield array[start : start + _BLOCK].astype(np.float64) / full_scale, rate

@@ -11,7 +11,7 @@ from jaxserve import checks
 from jaxserve.config import EncoderInfo, EngineInfo
 from jaxserve.errors import InvalidInputError
 from jaxserve.media.whisper import Whisper
-from jaxserve.params import SamplingParams
+from jaxserve.params import SamplingParams, guide_field
 from jaxserve.request import Media, Request, RequestOutput
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -102,6 +102,8 @@ def _split_text(
 ) -> Split:
     if encoder.audio is not None:
         raise InvalidInputError(f"audio is not supported: {info.model} reads only text")
+    if guide := guide_field(params):
+        raise InvalidInputError(f"{guide} is not supported with T5, whose tokens cannot spell every text")
     if not encoder.has_text:
         checks.refuse(encoder.field, "a string or a list of token ids that is not empty", encoder.text)
     most, kept = min(takes.length, info.encoder_pages * info.block_size), params.truncate_prompt_tokens

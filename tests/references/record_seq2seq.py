@@ -15,9 +15,10 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 from tests.references import FOLDER
 from tests.seq2seq import recordings
-from tests.seq2seq.checkpoints import MODELS, PREVIOUS, RATE, sound
+from tests.seq2seq.checkpoints import MODELS, PREVIOUS, RATE, STAMP_BIAS, sound
 
 NEW_TOKENS, LEAST_MARGIN = 24, 0.001
+AS_IT_IS = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 TEXTS = ["the water", "they said that there was no other way to get through, and most of them were right", "one day"]
 REAL_TEXTS = [
     "translate English to German: The house is wonderful, and the garden behind it is full of old apple trees.",
@@ -51,7 +52,7 @@ class Recorder:
         assert (best[:, 0] - best[:, 1]).min() > LEAST_MARGIN, f"a near tie in {self.name}"
         first = len(ids) - len(best)
         logprobs = self.logprobs(self.model, inputs, ids)[range(len(ids) - 1), ids[1:]][first - 1 :]
-        before, whole = self.tokenizer.batch_decode([ids[:first], ids], skip_special_tokens=True)
+        before, whole = self.tokenizer.batch_decode([ids[:first], ids], **AS_IT_IS)
         return {
             "encoder": inputs["input_ids"][0].tolist() if "input_ids" in inputs else None,
             "prompt": ids[:first],
@@ -59,6 +60,13 @@ class Recorder:
             "logprobs": [round(value, 5) for value in logprobs.tolist()],
             "text": whole.removeprefix(before),
         }
+
+    def timed(self, given):
+        """With a bias, since a random model would choose few timestamps."""
+        options = {"return_timestamps": True, "force_unique_generate_call": True, "return_dict_in_generate": True}
+        biases = [[[token], bias] for token, bias in STAMP_BIAS.items()]
+        made = self.model.generate(**self.inputs(given), **options, max_new_tokens=NEW_TOKENS, sequence_bias=biases)
+        return made.sequences[0].tolist()
 
     def beams(self, given, length=10):
         options = {"num_beams": 3, "max_new_tokens": length, "return_dict_in_generate": True}
@@ -82,6 +90,7 @@ def tiny(name, folder):
     if name == "whisper80":
         earlier = [PREVIOUS, *recorder.tokenizer.encode(" the water", add_special_tokens=False)]
         record["apart"] = recorder.greedy(givens[0], language="de", task="translate", prompt_ids=torch.tensor(earlier))
+        record["timed"] = recorder.timed(givens[1])
     elif not hears:
         record["apart"] = recorder.greedy(TEXTS[1], decoder_input_ids=torch.tensor([[0, *range(300, 320)]]))
     return record

@@ -16,6 +16,7 @@ _NAMES = ("startoftranscript", *LANGUAGES, "translate", "transcribe", "startofpr
 START, EN, DE, FR, TRANSLATE, TRANSCRIBE, PREVIOUS, NO_TIMESTAMPS = range(TOKENIZER_SIZE, TOKENIZER_SIZE + len(_NAMES))
 ZERO = NO_TIMESTAMPS + 1  # the first timestamp
 BANNED, BANNED_FIRST = [*range(40, TOKENIZER_SIZE, 5), START], [EOS, *range(4, TOKENIZER_SIZE, 2)]
+STAMP_BIAS = {ZERO + place: 9.0 - place / 15 for place in range(POSITIONS + 1)}
 
 _HIDDEN, _INNER, _HEADS = 128, 192, 2
 
@@ -62,6 +63,7 @@ def write_whisper(folder, bins=80, english=False):
     write_json(folder / "config.json", config | ids)
     generation = {"suppress_tokens": BANNED, "begin_suppress_tokens": BANNED_FIRST, "is_multilingual": not english}
     generation |= {"no_timestamps_token_id": NO_TIMESTAMPS, "prev_sot_token_id": PREVIOUS}
+    generation["max_initial_timestamp_index"] = 5
     generation["forced_decoder_ids"] = [[1, NO_TIMESTAMPS]] if english else [[1, None], [2, TRANSCRIBE]]
     if not english:
         generation["lang_to_id"] = {f"<|{code}|>": EN + at for at, code in enumerate(LANGUAGES)}

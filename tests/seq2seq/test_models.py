@@ -147,6 +147,11 @@ def test_bad_prompts_are_refused(engines, name, prompt, message):
         engines(name).generate([prompt], GREEDY)
 
 
+def test_t5_refuses_a_grammar(engines):
+    with pytest.raises(InvalidInputError, match="json_object is not supported with T5"):
+        engines("t5_gated").generate("a", SamplingParams(json_object=True))
+
+
 @pytest.mark.parametrize(
     "option",
     [

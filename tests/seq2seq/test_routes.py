@@ -25,7 +25,7 @@ TEXT = " ".join(["the water"] * 6)
 def server(tmp_path_factory):
     config = load_config(folder := write_whisper(tmp_path_factory.mktemp("whisper")))
     info = {"encoder": dataclasses.asdict(config.encoder_info), "encoder_pages": 64, "vocab_size": config.vocab_size}
-    write_json(folder / "engine-info.json", info)
+    write_json(folder / "engine-info.json", info | {"logits_processors": ["whisper_timestamps"]})
     flags = "--served-model-name=tiny", "--max-model-len=16", "--max-media-bytes=1000000", "--max-request-bytes=50000"
     with Server(folder, *flags) as server:
         yield server.ready()

@@ -12,7 +12,7 @@ from jaxserve.engine.transcription import Job
 from jaxserve.errors import InvalidInputError
 from jaxserve.request import CompletionOutput, RequestOutput
 from tests.checkpoints import EOS
-from tests.seq2seq.checkpoints import RATE, ZERO, encoded, sound
+from tests.seq2seq.checkpoints import RATE, STAMP_BIAS, ZERO, encoded, sound
 from tests.seq2seq.conftest import SMALL
 from tests.seq2seq.test_models import REFERENCE, heard
 
@@ -42,14 +42,22 @@ def test_a_long_recording_is_its_pieces_in_order(engines):
     assert result.text == "".join(texts).strip() and len(set(texts)) > 3
 
 
+def test_timestamps_follow_transformers_rules(engines):
+    params = SamplingParams(
+        temperature=0, max_tokens=24, logit_bias=STAMP_BIAS, logits_processors=["whisper_timestamps"]
+    )
+    theirs = REFERENCE["whisper80"]["timed"]
+    (result,) = engines("whisper80").generate(heard(sound(1, 2)) | {"prompt_token_ids": theirs[:3]}, params)
+    assert result.outputs[0].token_ids == theirs[3:] and sum(token >= ZERO for token in theirs) > 3
+
+
 def test_timestamps_make_segments_and_a_phrase_that_was_left_out_is_heard_again(engines):
     llm = engines("whisper80")
     job = Job(llm._engine.info, llm._tokenizer, (sound(0, 2), RATE), language="en", timestamps=True)
     the, water = (llm._tokenizer.encode(word, add_special_tokens=False) for word in (" the", " water"))
-    answers = [[*the, ZERO + 20, ZERO + 25, *water, ZERO + 55, ZERO + 60, EOS], [*the, ZERO + 99, *water, EOS]]
+    answers = [[ZERO, *the, ZERO + 20, ZERO + 25, *water, ZERO + 55, ZERO + 60, EOS], [*the, ZERO + 99, *water, EOS]]
 
     def scripted(prompts, params):
-        assert prompts[0]["prompt_token_ids"][-1] == ZERO
         unused = dict.fromkeys(("logprobs", "cumulative_logprob", "stop_reason"))
         output = CompletionOutput(index=0, text="", token_ids=answers.pop(0), finish_reason="stop", **unused)
         known = {"request_id": "", "prompt": None, "prompt_token_ids": [], "num_cached_tokens": 0}

@@ -52,9 +52,10 @@ class Seq2SeqConfig(ModelConfig):
             settings=json.loads(self.settings),
         )
 
-    @property
-    def longest(self) -> int:
-        return max(self.max_position_embeddings, _LONGEST_T5 if self.model_type == "t5" else 0)
+    def length(self, max_model_len: int | None) -> int:
+        if self.model_type == "t5" and max_model_len is not None:
+            return checks.integer("max_model_len", max_model_len, 2, max(self.longest, _LONGEST_T5))
+        return super().length(max_model_len)
 
     def limited(self, max_model_len: int | None, max_window: int | None = None, sinks: int = 0) -> "Seq2SeqConfig":
         """T5's encoder takes as many tokens as its decoder."""

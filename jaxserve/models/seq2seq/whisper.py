@@ -40,7 +40,7 @@ def timed(
     first: Array,
     _: Array,
 ) -> Float32[Array, " vocab"]:
-    """Whisper's rules for timestamps, the first of which is `zero`: one opens each phrase, and a later one closes it."""
+    """A logits processor. The timestamps start at `zero`: one opens each phrase, and a later one closes it."""
     ids, stamps = jnp.arange(len(logits)), jnp.where(jnp.arange(len(tokens)) >= first, tokens, -1)
     is_stamp, after_stamp = ids >= zero, stamps[length - 1] >= zero
     opened = after_stamp & ((length - first < 2) | (stamps[length - 2] >= zero))
