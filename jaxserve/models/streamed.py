@@ -48,7 +48,9 @@ def offloaded[T](unread: T, fraction: float) -> T:
 
 def is_hosted(leaf: Any) -> bool:
     """For an array or its shape. A traced one does not know."""
-    return not isinstance(leaf, jax.core.Tracer) and getattr(leaf.sharding, "memory_kind", None) == HOST
+    return (
+        not isinstance(leaf, jax.core.Tracer) and getattr(getattr(leaf, "sharding", None), "memory_kind", None) == HOST
+    )
 
 
 class Stream[T]:

@@ -193,7 +193,7 @@ ON_CARD = [
     Case(None, 8, **SMOLLM, slots=1),
     Case("int8", 32, **SMOLLM, dtype="float16", slots=5, rank=12),
     Case("fp8", 96, 2048, 1024, 16, 4, 128, slots=9),
-    Case(None, 256, **WIDE, chained=False, slots=9, head_norms=True),
+    Case(None, 144, **WIDE, chained=False, slots=9, head_norms=True),
     Case("int4", 40, **SMOLLM, bias=True, slots=4, head_norms=True),
     Case("fp8_static", 16, **SMOLLM, slots=4),
     Case("int8", 128, **SMOLLM, bias=True),

@@ -28,7 +28,7 @@ from jaxserve.kernels.tile import divide
 from jaxserve.kernels.tiling import Target
 
 COUNTERS = (2 * PIECE, LINE // 4)  # one for each stage, at the start of a cache line of its own
-_MOST_NARROW_SHARES = 32
+_MOST_NARROW_SHARES = 16  # with 8 or 32, a layer of 64 tokens takes 2 to 4 us longer
 
 _MOST_TURNS = 4  # for which idle blocks keep tasks to themselves
 
