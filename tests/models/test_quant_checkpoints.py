@@ -47,8 +47,9 @@ CASES = {
     "fp8_dynamic": ("fp8", None),
     "fp8_blocks": ("fp8_g32", "8-bit weights in groups or blocks"),
 }
-# Each case compiles a model, and other tests take the paths of these.
-SLOW = "awq_g128 gptq_ordered gptq_rows_mistral autogptq_int8_rows w4a16_ignoring w8a16 fp8_static fp8_dynamic"
+# Each case compiles a model, so these run only with `-m slow`.
+SLOW = """awq_g128 gptq_ordered gptq_rows_mistral autogptq_ragged autogptq_int8_rows w4a16_ignoring w4a16_ordered w8a16
+fp8_static fp8_dynamic"""
 Q, OUT = "model.layers.0.self_attn.q_proj.", "model.layers.0.self_attn.o_proj."
 
 
