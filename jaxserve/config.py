@@ -19,7 +19,7 @@ QUANTIZED_FORMATS = {
     name: name.removesuffix("_marlin")
     for name in ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt")
 }
-MOST_LORAS, MOST_LORA_RANK = 64, 256
+MOST_LORAS, MOST_LORA_RANK, MOST_SLOT_RANKS = 64, 256, 2048
 MOST_SHARDS = 1024
 MOST_ADAPTERS = 4096  # that have a name at one time
 MOST_ROWS = 2**16 - 1  # a page's references are counted in 16 bits
@@ -177,6 +177,7 @@ class EngineOptions:
         for name in ("max_loras", "max_lora_rank", "max_cpu_loras"):
             if not self.enable_lora and getattr(self, name) != getattr(EngineOptions, name):
                 raise InvalidInputError(f"{name} needs enable_lora or lora_modules")
+        checks.integer("max_loras times max_lora_rank", self.max_loras * self.max_lora_rank, 1, MOST_SLOT_RANKS)
         if self.max_cpu_loras is not None:
             checks.integer("max_cpu_loras, which counts those in the slots too,", self.max_cpu_loras, self.max_loras)
 

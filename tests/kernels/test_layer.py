@@ -191,6 +191,7 @@ ON_CARD = [
     Case(None, 64, **WIDE, slots=9),
     Case(None, 128, 1024, 17024, 4, 2, 128, slots=3, rank=64, head_norms=True),
     Case(None, 8, **SMOLLM, slots=1),
+    Case(None, 24, **SMOLLM, slots=8, rank=256),
     Case("int8", 32, **SMOLLM, dtype="float16", slots=5, rank=12),
     Case("fp8", 96, 2048, 1024, 16, 4, 128, slots=9),
     Case(None, 144, **WIDE, chained=False, slots=9, head_norms=True),

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxserve.config import EngineOptions
+from jaxserve.errors import InvalidInputError
 from jaxserve.kernels.low_rank import Run
 from jaxserve.models import load_model, lora, make_batch, make_cache
 from tests.checkpoints import write_tiny_llama
@@ -79,3 +81,9 @@ def test_each_token_gets_its_own_adapter(tmp_path):
 def test_the_fused_layers_are_as_near_as_the_plain_ones(tmp_path, quantization, length):
     fused, plain, left_out = errors(write_tiny_llama(tmp_path), length, "bfloat16", quantization, ("hopper", "xla"))
     assert fused.mean() < 1.2 * plain.mean() and left_out.mean() > 2 * fused.mean()
+
+
+def test_slots_that_would_outweigh_the_model_are_refused():
+    EngineOptions(model="m", enable_lora=True, max_lora_rank=256)
+    with pytest.raises(InvalidInputError, match=r"max_loras times max_lora_rank .* 2048"):
+        EngineOptions(model="m", enable_lora=True, max_loras=9, max_lora_rank=256)
