@@ -51,7 +51,7 @@ from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import EngineStoppedError, OverloadedError
 from jaxserve.media import seq2seq
 from jaxserve.params import MAX_LOGPROBS, guide_field
-from jaxserve.request import Event, Handover, Media, Request, RequestOutput, SamplingParams
+from jaxserve.request import Event, Handover, Media, Request, RequestOutput, Retention, SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -238,6 +238,7 @@ class EngineClient:
         arrived: float | None = None,
         adapter: str | None = None,
         handover: Handover | None = None,
+        retention: tuple[Retention, ...] = (),
     ) -> Stream:
         """Submits a request. `request_id` only labels its results: the engine knows it by an id of this client's.
 
@@ -247,6 +248,7 @@ class EngineClient:
         await self.check_adapter(adapter)
         check = partial(self._check, prompt, params, request_id, priority, adapter, handover)
         request, transcript = await self.prepare(check, _texts(prompt, params))
+        request = replace(request, retention=retention) if retention else request
         if probe := seq2seq.language_probe(request, self.info):
             with self._submit(arrived, probe, Transcript(probe, None, None), counted=False) as stream:
                 request = seq2seq.with_language(request, await stream.whole())

@@ -39,6 +39,8 @@ def render(metrics: Recorder, load: Load) -> str:
     page = Page()
     _vllm(page, metrics, load)
     _tgi(page, metrics, load)
+    if load.stats.total_host_pages:
+        _host_tier(page, load.stats, load.info.block_size, {"model_name": load.model_name})
     if load.info.kv_instance:
         _transfers(page, metrics.transfers, {"model_name": load.model_name})
     for name, calls in metrics.models.items():
@@ -151,6 +153,15 @@ def _tgi(page: Page, metrics: Recorder, load: Load) -> None:
             ("decode", "Seconds that a front end took to make text of a step.", metrics.detokenizing),
         ):
             page.histogram(f"tgi_batch_{name}_duration", meaning, histograms[method], {"method": method})
+
+
+def _host_tier(page: Page, stats: EngineStats, block_size: int, labels: dict[str, str]) -> None:
+    usage = stats.cached_host_pages / stats.total_host_pages
+    page.gauge("jaxserve:host_cache_usage_perc", "Share of the host's tier that holds a prefix, 0 to 1.", usage, labels)
+    for name, way, count in (("stored", "to", stats.stored_pages), ("loaded", "from", stats.loaded_pages)):
+        page.counter(
+            f"jaxserve:host_cache_{name}_tokens_total", f"Tokens copied {way} the host.", count * block_size, labels
+        )
 
 
 def _transfers(page: Page, counts: Transfers, labels: dict[str, str]) -> None:

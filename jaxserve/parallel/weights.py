@@ -23,7 +23,10 @@ from jaxserve.parallel.mesh import joined, joined_shape
 from jaxserve.parallel.rules import Section
 
 # Options that move pages or weights as arrays of one device.
-_ONE_DEVICE_ONLY = ("gpu_weights_percent",)
+_ONE_DEVICE_ONLY = (
+    "gpu_weights_percent",
+    "kv_cache_host_memory_bytes",
+)
 
 
 def check_applicable(options: EngineOptions, config: ModelConfig, mesh: Mesh) -> None:

@@ -37,6 +37,7 @@ _CONVERTED: dict[str, Kind] = {
     "sharded": "value",
     "headless": "switch",
     "cuda-memory-fraction": "value",
+    "swap-space": "value",
     "num-gpu-blocks-override": "value",
     "disable-custom-kernels": "switch",
     **dict.fromkeys((_MEDIA_LIMITS, *(f"{_MEDIA_LIMITS}.{kind}" for kind in ("image", "video", "audio"))), "value"),
@@ -104,6 +105,7 @@ class _Reader:
         converted = {
             "speculate": "speculative-config",
             "cuda-memory-fraction": "gpu-memory-utilization",
+            "swap-space": "kv-cache-host-memory-bytes",
             "disable-custom-kernels": "attention-backend",
         }
         if name.startswith(_MEDIA_LIMITS):
@@ -187,6 +189,8 @@ def _converted(name: str, target: str, value: str, source: str) -> str | None:
         return json.dumps({"method": "ngram", "num_speculative_tokens": count}) if count else None
     if name == "cuda-memory-fraction":  # TGI's 1.0 leaves some room too
         return str(_number(source, value, float) * EngineOptions.gpu_memory_utilization)
+    if name == "swap-space":  # in GiB
+        return str(int(checks.number(source, _number(source, value, float), 0) * 2**30))
     if name == "disable-custom-kernels":
         return "xla" if value == "true" else None
     if name.startswith(_MEDIA_LIMITS):

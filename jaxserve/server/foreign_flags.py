@@ -50,7 +50,7 @@ ALWAYS_ON = (
 ALWAYS_SO = {
     **dict.fromkeys(("pipeline-parallel-size", "data-parallel-size", "-pp", "-dp"), ("1",)),
     "distributed-executor-backend": ("mp",),
-    **dict.fromkeys(("swap-space", "cpu-offload-gb"), ("0",)),
+    "cpu-offload-gb": ("0",),
     **dict.fromkeys(("runner", "task"), ("auto", "generate")),
     **dict.fromkeys(("tokenizer-mode", "chat-template-content-format", "guided-decoding-backend"), ("auto",)),
     "lora-dtype": ("auto",),
@@ -104,8 +104,8 @@ _ADVICE = {
     ),
     "requests run by their priority, then by arrival; see --batch-scheduler-policy": "scheduling-policy",
     "--kv-role, --kv-port and --context-peers split prefill from decode": "kv-transfer-config",
-    "the cache stays on the card; size it with --kv-cache-tokens, --gpu-memory-utilization and --kv-cache-dtype": (
-        "swap-space kv-* *kv-scales *kv-cache-manager *mamba* prefix-* pinned-memory-* cuda-memory-pool-* "
+    "--kv-cache-tokens, --gpu-memory-utilization, --kv-cache-dtype and --kv-cache-host-memory-bytes size the cache": (
+        "kv-* *kv-scales *kv-cache-manager *mamba* prefix-* pinned-memory-* cuda-memory-pool-* "
         "*-kv-* device-memory-* swa-*"
     ),
     "--gpu-weights-percent streams some weights from the host, and --quantization makes them smaller": (

@@ -45,6 +45,7 @@ def test_a_command_line_of_vllm(serve):
     has(options, allowed_origins=["https://a.test", "https://b.test"])
     has(serve("--served-model-name a b --model m --max-model-len -1"), model="m", max_model_len=None)
     has(serve("--api-key k m"), model="m", api_key=["k"])
+    has(serve("m --swap-space 1.5"), kv_cache_host_memory_bytes=3 * 2**29)
 
 
 def test_adapters_are_named_as_each_server_names_them(serve, tmp_path):
@@ -151,7 +152,8 @@ def test_a_bad_file_is_named(serve, tmp_path, text, named):
         ("--use-v2-block-manager", "--max-num-batched-tokens"),
         ("--quant-llm-fp-bits 6", "--quantization"),
         ("--seed 0", "each request a seed"),
-        ("--swap-space 4", "--kv-cache-tokens"),
+        ("--kv-offloading-size 4", "--kv-cache-host-memory-bytes"),
+        ("--swap-space nan", "--swap-space must be a finite number"),
         ("--waiting-served-ratio 1.2", "--max-num-batched-tokens"),
         ("--otlp-endpoint x", "/metrics"),
         ("--quantize bitsandbytes", "int4_g128"),

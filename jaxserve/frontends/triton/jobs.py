@@ -14,10 +14,11 @@ from jaxserve.frontends.triton.adapters import adapter_name
 from jaxserve.frontends.triton.calls import Call, Row
 from jaxserve.frontends.triton.models import Model
 from jaxserve.frontends.triton.prompts import Prompt, read_prompt
+from jaxserve.frontends.triton.retention import read_retention
 from jaxserve.frontends.triton.schema import LOOKAHEAD_SIZES
 from jaxserve.frontends.triton.tensors import MAX_ELEMENTS
 from jaxserve.params import MAX_CHOICES, SamplingParams, group_size
-from jaxserve.request import Handover
+from jaxserve.request import Handover, Retention
 from jaxserve.text.tokenizer import Tokenizer
 
 _MAX_TOP_K = 1024  # TensorRT-LLM lowers a larger one to this
@@ -36,6 +37,7 @@ class Job:
     echo: bool  # the output starts with the prompt
     echo_text: str
     handover: Handover | None
+    retention: tuple[Retention, ...]
 
 
 def make_jobs(call: Call, info: EngineInfo, tokenizer: Tokenizer | None) -> list[Job]:
@@ -100,6 +102,7 @@ def _job(call: Call, row: Row, info: EngineInfo, tokenizer: Tokenizer | None) ->
         params=SamplingParams(**settings),
         stop_words=stop_words,
         handover=phases.handover(call, row, prompt.ids, info),
+        retention=read_retention(row),
         streams=streams,
         echo=echo,
         echo_text=tokenizer.decode(shown, skip_special_tokens=habits.skip_special_tokens)

@@ -24,6 +24,8 @@ _PERFORMANCE = f"""
     total_draft_tokens
 """
 _LOOKAHEAD = "lookahead_window_size lookahead_ngram_size lookahead_verification_set_size"
+_RANGES = " ".join(f"retention_token_range_{name}" for name in ("starts", "ends", "priorities", "durations_ms"))
+_DECODE_RETENTION = "retention_decode_priority retention_decode_duration_ms"
 LOOKAHEAD_SIZES = _LOOKAHEAD.split()
 
 FORMS = {
@@ -40,6 +42,8 @@ FORMS = {
     **_forms("INT32", "kv_cache_alloc_new_blocks kv_cache_alloc_total_blocks kv_cache_reused_blocks"),
     **_forms("INT32", "kv_cache_missed_block total_accepted_draft_tokens total_draft_tokens"),
     **_forms("INT32", "input_ids draft_input_ids sequence_length", -1),
+    **_forms("INT32", _RANGES, -1),
+    **_forms("INT32", _DECODE_RETENTION),
     **_forms("INT32", "stop_words_list bad_words_list", 2, -1),
     **_forms("INT32", "output_ids", -1, -1),
     **_forms("INT64", _TIMES),
@@ -129,7 +133,6 @@ _MISSING = {
     "Mllama": ("aspect_ratio_", "cross_attention_mask", "skip_cross_attn_blocks"),
     "Qwen2-VL": ("mrope_", "image_grid_thw", "attention_mask", "vision_input_id"),
     "input of an encoder's features: send speech to whisper_bls": ("encoder_",),
-    "retention priorities": ("retention_",),
     "threshold for drafts: they are accepted so as to keep the distribution": ("draft_acceptance_threshold",),
     "post-processors of TensorRT-LLM's kind": ("logits_post_processor_name",),
 }
@@ -142,7 +145,7 @@ def missing_feature(meaning: str) -> str | None:
 def is_feature(meaning: str) -> bool:
     """Whether an input switches a feature on. Then it is never taken for a parameter, and counts as absent if empty."""
     starts = ("lora_", "prompt_embedding_table", "prompt_vocab_size", "prompt_table_extra_id", "image_", "decoder_")
-    return meaning.startswith((*starts, "context_phase_params")) or missing_feature(meaning) is not None
+    return meaning.startswith((*starts, "context_phase_params", "retention_")) or missing_feature(meaning) is not None
 
 
 _SHARED_INPUTS = """
@@ -161,7 +164,7 @@ _ENGINE_INPUTS = f"""
     input_ids input_lengths request_output_len stop_words_list bad_words_list embedding_bias runtime_top_k runtime_top_p
     runtime_top_p_min runtime_top_p_decay runtime_top_p_reset_ids len_penalty beam_search_diversity_rate early_stopping
     draft_input_ids draft_logits streaming stop decoder_input_ids decoder_input_lengths prompt_table_extra_ids
-    context_phase_params {_LOOKAHEAD} {_SHARED_INPUTS}
+    context_phase_params {_RANGES} {_DECODE_RETENTION} {_LOOKAHEAD} {_SHARED_INPUTS}
 """
 _SHARED_OUTPUTS = f"""
     cum_log_probs output_log_probs context_logits generation_logits batch_index sequence_index num_input_tokens

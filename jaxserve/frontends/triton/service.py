@@ -138,6 +138,7 @@ class Service:
                     arrived=tallies[0].arrived,
                     adapter=job.adapter,
                     handover=job.handover,
+                    retention=job.retention,
                 )
                 running.streams.append(stack.enter_context(await opened))
                 if len(jobs) > 1:

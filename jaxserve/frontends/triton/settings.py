@@ -27,6 +27,7 @@ _YAML_NAMES = {
     "kv_cache_config.free_gpu_memory_fraction": "kv_cache_free_gpu_mem_fraction",
     "kv_cache_config.max_tokens": "max_tokens_in_paged_kv_cache",
     "kv_cache_config.enable_block_reuse": "enable_kv_cache_reuse",
+    "kv_cache_config.host_cache_size": "kv_cache_host_memory_bytes",
     "kv_cache_config.max_attention_window": "max_attention_window_size",
     "scheduler_config.capacity_scheduler_policy": "batch_scheduler_policy",
     "kv_cache_config.sink_token_length": "sink_token_length",

@@ -46,6 +46,8 @@ def plan_startup(path: str, model: str | None, given: dict[str, Any], kv_role: s
     if "max_attention_window_size" not in given:
         options["max_attention_window_size"] = _window(main)
     options |= feature_options(repository, startup.model, options | given, startup.notes)
+    if (options | given)["enable_prefix_caching"]:  # as there, it needs reuse
+        options["kv_cache_host_memory_bytes"] = main.integer("kv_cache_host_memory_bytes", 0, 2**63 - 1)
     if "kv_cache_tokens" in given:
         options.pop("kv_cache_free_gpu_mem_fraction")
     startup.options = {name: value for name, value in options.items() if value is not None} | given

@@ -230,7 +230,7 @@ def test_a_cancelled_rpc_frees_its_pages_and_is_counted(echo_server, unary):
         ("ensemble", {"seed": 1, "random_seed": 2}, "'seed' and 'random_seed' give the same thing twice"),
         ("ensemble", {"top_q": 1}, "unexpected inference input 'top_q'"),
         ("ensemble", {"top_p": float("nan")}, "top_p must be a finite number"),
-        ("ensemble", {"retention_decode_priority": 1}, "UNIMPLEMENTED.*no retention"),
+        ("ensemble", {"draft_acceptance_threshold": 1.0}, "UNIMPLEMENTED.*no threshold"),
         ("ensemble", {"guided_decoding_guide": "a"}, "guided_decoding_guide_type must be one of"),
         ("ensemble", {"beam_width": 2, "stop_words": ["abc"]}, "each stop word must be one token"),
         ("ensemble", {"beam_width": 65}, "beam_width must be an integer from 1 to 64"),
@@ -313,7 +313,7 @@ def test_each_fault_of_an_http_call_has_its_status(echo_server):
     assert status([good], outputs=[{"name": "other"}]) == status([good], id="a" * 2000) == 400
     assert status([bare | {"parameters": {"shared_memory_region": "a"}}]) == 501
     assert status([good], parameters={"request_type": "context_only"}) == 501
-    assert post(echo_server, "ensemble/generate", TEXT | {"retention_decode_priority": 1})[0] == 501
+    assert post(echo_server, "ensemble/generate", TEXT | {"draft_acceptance_threshold": 1})[0] == 501
     assert post(echo_server, "ensemble/generate_stream", TEXT | {"top_k": -1})[0] == 400
     assert post(echo_server, "ensemble/generate", TEXT | dict.fromkeys(map(str, range(1024)), 1))[0] == 400
     assert post(echo_server, "ensemble/versions/2/generate", TEXT)[0] == 404
