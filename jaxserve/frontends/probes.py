@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from aiohttp import web
 
 from jaxserve.frontends.bodies import json_response
-from jaxserve.frontends.http import HttpServer
+from jaxserve.frontends.http import Handler, HttpServer
 from jaxserve.frontends.serving import Serving
 from jaxserve.metrics import gpu, names
 
 
-def mount(serving: Serving, http: HttpServer) -> None:
+def mount(serving: Serving, http: HttpServer, other_metrics: Handler | None = None) -> None:
+    """`other_metrics` is for a server that has no engine of its own."""
     reader = ThreadPoolExecutor(1)  # its own, so that a scrape never queues behind long prompts
 
     async def live(request: web.Request) -> web.Response:
@@ -28,7 +29,7 @@ def mount(serving: Serving, http: HttpServer) -> None:
         page = names.render(serving.metrics, load).encode(errors="replace")
         return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
-    http.add("GET", "/metrics", metrics, _failure, probe=True)
+    http.add("GET", "/metrics", other_metrics or metrics, _failure, probe=True)
     http.add("GET", "/v2/health/live", live, _failure, probe=True)
     for path in ("/", "/health", "/ping", "/v2/health/ready"):
         http.add("GET", path, ready, _failure, probe=True)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -79,7 +79,9 @@ class _Process:
         return EngineStoppedError(f"the {self.name} process {how}")
 
 
-def serve(options: EngineOptions, server: ServerOptions) -> None:
+def serve(
+    options: EngineOptions, server: ServerOptions, when_ready: Callable[[ports.Addresses], None] = lambda _: None
+) -> None:
     """Returns after a signal and the drain. Raises `EngineStoppedError` if a process fails, once all have ended."""
     processes: list[_Process] = []
     with contextlib.ExitStack() as stack:
@@ -108,6 +110,7 @@ def serve(options: EngineOptions, server: ServerOptions) -> None:
                     logger.info(
                         "Ready after %.1f s: %s, gRPC on %s", time.monotonic() - started, places, addresses.grpc
                     )
+                    when_ready(addresses)
             if grace:
                 _drain(engine, front_ends, signals, server.drain_timeout)
         except EngineStoppedError as error:
