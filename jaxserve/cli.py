@@ -23,6 +23,7 @@ from jaxserve.engine.async_llm import AsyncLLM
 from jaxserve.errors import CheckpointError, EngineStoppedError, GenerationError, InvalidInputError
 from jaxserve.media import audio, images
 from jaxserve.params import DEFAULTS, SamplingParams
+from jaxserve.replicas.options import ReplicaOptions
 from jaxserve.request import RequestOutput
 from jaxserve.server import arguments, supervisor
 from jaxserve.server.config_files import read_bytes
@@ -203,7 +204,7 @@ class _Serve(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-@_command(_flags(ServerOptions), _flags(EngineOptions), cls=_Serve)
+@_command(_flags(ServerOptions), _flags(ReplicaOptions), _flags(EngineOptions), cls=_Serve)
 def serve(
     context: typer.Context,
     model: Annotated[
@@ -220,13 +221,19 @@ def serve(
     if variables := context.meta["variables"]:
         logger.info("Taken from the environment: %s", ", ".join(variables))
     try:
+        replicas = ReplicaOptions(**_fields(ReplicaOptions, flags))
+        replicas.check_beside(flags)
         if flags["model_repository"] is not None:
             model, flags = _with_repository(context, model, flags)
         if model is None:
             context.fail("Missing argument 'MODEL'.")
         options, server = _engine_options(model, flags), ServerOptions(**_fields(ServerOptions, flags))
         server.check_shares(options)
-        if server.node_rank:
+        if replicas.num_replicas:
+            from jaxserve.replicas import command
+
+            command.serve(options, server, replicas)
+        elif server.node_rank:
             from jaxserve.parallel.serving import follow  # imports JAX
 
             follow(options, server)

@@ -1,0 +1,1 @@
+"""Several servers behind one address. Ray Serve places, watches and scales them, and a gateway relays calls."""

@@ -1,0 +1,57 @@
+"""One replica, as Ray Serve runs it: an actor that keeps a whole server in a child process."""
+
+import asyncio
+import dataclasses
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator
+
+import aiohttp
+import ray
+from ray import serve
+
+from jaxserve.config import EngineOptions
+from jaxserve.errors import EngineStoppedError
+from jaxserve.server.options import ServerOptions
+from jaxserve.server.ports import Addresses
+
+FAILED = "a replica could not start: "
+
+
+class Replica:
+    def __init__(self, options: EngineOptions, server: ServerOptions) -> None:
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "jaxserve.replicas.server_process", str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        self._link.sendall(pickle.dumps((options, dataclasses.replace(server, host=ray.util.get_node_ip_address()))))
+        try:
+            report: Addresses | str = pickle.load(self._link.makefile("rb"))
+        except (EOFError, ConnectionError):
+            report = f"its server exited with {child.wait()}"
+        if isinstance(report, str):
+            raise EngineStoppedError(FAILED + " ".join(report.splitlines()))
+        self._addresses = report
+        # Ray routes around a dead actor at once, and around a sick one only after three failed checks.
+        threading.Thread(target=lambda: os._exit(child.wait() or 1), daemon=True).start()
+
+    async def seat(self, call: object) -> AsyncIterator[tuple[str, Addresses]]:
+        """It lasts until the gateway cancels it."""
+        yield self._name, self._addresses
+        await asyncio.Future()
+
+    async def metrics(self) -> tuple[str, str]:
+        async with aiohttp.request("GET", f"http://{self._addresses.metrics}/metrics", raise_for_status=True) as reply:
+            return self._name, await reply.text()
+
+    async def check_health(self) -> None:
+        await self.metrics()  # the step loop answers a part of it, so a stuck engine fails too
