@@ -1,6 +1,6 @@
 """A client process, which sends its share of a run's requests and notes when their tokens come.
 
-It exchanges lines of JSON with its parent on stdin and stdout, and exits as soon as stdin closes:
+It exchanges lines of JSON with its parent on stdin and stdout, and exits as soon as stdin closes. For each run:
 
     a `Job`          -> null, once it is connected and its background streams decode
     the start time   -> null, once its requests have ended
@@ -122,8 +122,15 @@ async def _follow(connection: Connection, sample: Sample, salt: str, due: float,
 async def _main() -> None:
     orders: asyncio.Queue[bytes] = asyncio.Queue()
     threading.Thread(target=_listen, args=(asyncio.get_running_loop(), orders), daemon=True).start()
-    job = msgspec.json.decode(await orders.get(), type=Job)
-    pool = [connect(job.target) for _ in range(min(job.concurrency + len(job.background), _MOST_CONNECTIONS))]
+    while True:
+        job = msgspec.json.decode(await orders.get(), type=Job)
+        count = min(job.concurrency + len(job.background), _MOST_CONNECTIONS)
+        async with contextlib.AsyncExitStack() as stack:
+            pool = [await stack.enter_async_context(connect(job.target)) for _ in range(count)]
+            await _run(job, pool, orders)
+
+
+async def _run(job: Job, pool: list[Connection], orders: asyncio.Queue[bytes]) -> None:
     # Connecting is not timed. If the server has gone, the requests will say so.
     await asyncio.gather(*(connection.state() for connection in pool), return_exceptions=True)
     connections, over = itertools.cycle(pool), asyncio.Event()
@@ -143,7 +150,6 @@ async def _main() -> None:
     await orders.get()
     over.set()
     _answer(Outcome(traces, await asyncio.gather(*streams), cpu_seconds))
-    os._exit(0)  # the listener still holds stdin, for which the interpreter would wait
 
 
 def _listen(loop: asyncio.AbstractEventLoop, orders: asyncio.Queue[bytes]) -> None:

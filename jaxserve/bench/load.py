@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import logging
-import math
 import operator
 import os
 import subprocess
@@ -18,23 +16,23 @@ import msgspec
 from jaxserve import checks
 from jaxserve.bench import stats, workload
 from jaxserve.bench.client import Job, Outcome, connect
-from jaxserve.bench.options import BACKGROUND_INPUT_LEN, CHAT_ENDPOINT, ENDPOINT, VOCAB_SIZE, LoadOptions
+from jaxserve.bench.options import CHAT_ENDPOINT, ENDPOINT, VOCAB_SIZE, LoadOptions
 from jaxserve.bench.report import Report, new_report, printable, publish, raise_for_failures
 from jaxserve.bench.target import ServerState, Target
-from jaxserve.bench.workload import Limits, Sample
+from jaxserve.bench.workload import Load
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError
 from jaxserve.frontends.openai.options import json_flag
 
 logger = logging.getLogger("jaxserve")
 
+# One process reads about 10,000 messages a second. Half of the cores are left to a server on this machine.
+MOST_CLIENTS = min(max((os.cpu_count() or 1) // 2, 2), 8)
 _NOTICE_SECONDS = 0.05  # for every client to hear of the start before it comes
 
 type Client = subprocess.Popen[bytes]
 
 
 def benchmark(options: LoadOptions) -> None:
-    if options.plot is not None and importlib.util.find_spec("matplotlib") is None:
-        raise InvalidInputError("--plot needs matplotlib: install jaxserve[plot]")
     from_file = workload.file_samples(options)
     if options.endpoint == CHAT_ENDPOINT and not (from_file and all(isinstance(one.prompt, str) for one in from_file)):
         raise InvalidInputError(f"--endpoint {CHAT_ENDPOINT} needs a --dataset-path whose prompts are all text")
@@ -43,16 +41,14 @@ def benchmark(options: LoadOptions) -> None:
     target = msgspec.structs.replace(target, model=server.engine["model"])
     samples = from_file or workload.random_samples(options, server.limits)
     workload.check_fit(samples, server.limits)
-    if (most := max(options.max_concurrency or [0])) > len(samples):
-        raise InvalidInputError(f"--max-concurrency {most} needs at least as many prompts, got {len(samples)}")
-    background = _background(options, samples, server.limits)
+    if options.background_streams and server.limits.max_model_len == checks.INT32_MAX:
+        raise InvalidInputError("--background-streams needs a server whose /v1/models gives max_model_len")
+    loads = workload.loads(options, samples, server.limits)
     report = new_report("serve", server.engine, options)
-    loads: list[tuple[int | None, float]] = [(count, math.inf) for count in options.max_concurrency or ()]
-    loads = loads or [(None, rate) for rate in options.request_rate or [math.inf]]
     try:
-        for number, (concurrency, rate) in enumerate(loads, 1):
+        for number, load in enumerate(loads, 1):
             logger.info("Run %d of %d: %d requests to %s", number, len(loads), len(samples), target.address)
-            report.runs.append(_run(options, target, samples, background, concurrency, rate))
+            report.runs.append(_run(options, target, load))
     finally:  # the runs that ended are worth having after Ctrl-C or a server's death
         if report.runs:
             _publish(report, options)
@@ -87,52 +83,37 @@ def _target(options: LoadOptions) -> Target:
     return Target(options.address, options.api_key, options.endpoint or ENDPOINT, options.model, vocab_size, extra)
 
 
-def _run(
-    options: LoadOptions,
-    target: Target,
-    samples: list[Sample],
-    background: list[Sample],
-    concurrency: int | None,
-    rate: float,
-) -> stats.Run:
-    arrivals = workload.arrival_times(len(samples), rate, options.burstiness or 1, options.seed)
+def drive(started: list[Client], target: Target, load: Load) -> list[Outcome]:
+    """Runs one load. `started` gains the clients that it lacks, and may be used again."""
     whole = Job(
         target=target,
         salt=uuid.uuid4().hex,
-        samples=samples,
-        arrivals=None if concurrency else arrivals,
-        concurrency=concurrency or len(samples),
-        background=background,
+        samples=load.samples,
+        arrivals=load.arrivals,
+        concurrency=load.concurrency or len(load.samples),
+        background=load.background,
     )
-    # One process reads about 10,000 messages a second. Half of the cores are left to a server on this machine.
-    jobs = share(whole, min(max((os.cpu_count() or 1) // 2, 2), 8))
+    jobs = share(whole, MOST_CLIENTS)
+    start_clients(started, len(jobs))
+    used = started[: len(jobs)]
+    _exchange(used, jobs)
+    _exchange(used, [time.monotonic() + _NOTICE_SECONDS] * len(jobs))
+    return [msgspec.json.decode(line, type=Outcome) for line in _exchange(used, [None] * len(jobs))]
+
+
+def _run(options: LoadOptions, target: Target, load: Load) -> stats.Run:
     before = _ask(target)
-    with _clients(len(jobs)) as clients:
-        _exchange(clients, jobs)
-        _exchange(clients, [time.monotonic() + _NOTICE_SECONDS] * len(jobs))
-        outcomes = [msgspec.json.decode(line, type=Outcome) for line in _exchange(clients, [None] * len(jobs))]
+    with clients() as started:
+        outcomes = drive(started, target, load)
     traces = [trace for outcome in outcomes for trace in outcome.traces]
     run = stats.summarise(traces, options.targets(), [trace for outcome in outcomes for trace in outcome.background])
-    run.max_concurrency, run.request_rate = concurrency, rate if math.isfinite(rate) else None
+    run.max_concurrency, run.request_rate = load.concurrency, load.rate
     run.client_cpu = max(outcome.cpu_seconds for outcome in outcomes) / (run.duration_s + _NOTICE_SECONDS)
     with contextlib.suppress(EngineStoppedError):  # the report then says that these are not known
         after = _ask(target)
         if before.counts and after.counts:
             run.compiles, run.preemptions = map(operator.sub, after.counts, before.counts)
     return run
-
-
-def _background(options: LoadOptions, samples: list[Sample], limits: Limits) -> list[Sample]:
-    if not options.background_streams:
-        return []
-    if limits.max_model_len == checks.INT32_MAX:
-        raise InvalidInputError("--background-streams needs a server whose /v1/models gives max_model_len")
-    # A text has hardly more tokens than bytes.
-    sizes = (
-        len(one.prompt.encode() if isinstance(one.prompt, str) else one.prompt) + one.output_len for one in samples
-    )
-    longest, prompt_len = min(max(sizes), limits.max_model_len), options.background_input_len or BACKGROUND_INPUT_LEN
-    return workload.background_samples(options.background_streams, prompt_len, longest, options.seed, limits)
 
 
 def _ask(target: Target, wait: float = 0) -> ServerState:
@@ -148,22 +129,25 @@ def _ask(target: Target, wait: float = 0) -> ServerState:
 
 
 @contextlib.contextmanager
-def _clients(count: int) -> Iterator[list[Client]]:
-    """Each has its own process group, so that Ctrl-C comes here alone, and ends them all."""
-    command = [sys.executable, "-P", "-m", "jaxserve.bench.client"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # they run the code that this process runs
-    clients: list[Client] = []
+def clients() -> Iterator[list[Client]]:
+    """An empty list, whose processes end with the block."""
+    started: list[Client] = []
     try:
-        for _ in range(count):
-            pipe = subprocess.PIPE
-            clients.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, process_group=0))
-        yield clients
+        yield started
     finally:
-        for client in clients:
+        for client in started:
             client.kill()
-        for client in clients:
+        for client in started:
             with contextlib.suppress(BrokenPipeError), client:  # closes its pipes, and waits
                 pass
+
+
+def start_clients(started: list[Client], count: int) -> None:
+    """Each has its own process group, so that Ctrl-C comes here alone, and ends them all."""
+    command, pipe = [sys.executable, "-P", "-m", "jaxserve.bench.client"], subprocess.PIPE
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # they run the code that this process runs
+    while len(started) < count:
+        started.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, process_group=0))
 
 
 def _exchange(clients: list[Client], orders: Sequence[Job | float | None]) -> list[bytes]:

@@ -1,5 +1,6 @@
 """The options of `jaxserve bench`. Every field is a flag, and None means that it was not given."""
 
+import importlib.util
 import math
 import os
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ def _check_positive(options: object, *names: str) -> None:
             checks.integer(flag(name), value, 1)
 
 
-def _check_output(name: str, path: Path, *others: Path | None) -> None:
+def check_output(name: str, path: Path, *others: Path | None) -> None:
     """A mistake in a path should not cost a whole run."""
     folder = path.parent
     if (
@@ -47,6 +48,7 @@ class BenchOptions:
     random_range_ratio: float | None = option(
         None, "Draws both lengths from within this share of their value. Default: 0."
     )
+    random_prefix_len: int | None = option(None, "Tokens that all random prompts start with, beside --input-len.")
     dataset_path: Path | None = option(None, "A JSONL file of prompts, in place of random ones.")
     num_prompts: int | None = option(None, f"Requests in a run. Default: {NUM_PROMPTS}, or all of the file.")
     seed: int = option(0, "Fixes the prompts, their order and their arrival times.")
@@ -56,13 +58,14 @@ class BenchOptions:
     def __post_init__(self) -> None:
         _check_positive(self, "input_len", "output_len", "num_prompts")
         checks.integer("--seed", self.seed, 0)
+        checks.integer("--random-prefix-len", self.random_prefix_len or 0, 0)
         if self.random_range_ratio is not None and not 0 <= self.random_range_ratio < 1:
             checks.refuse("--random-range-ratio", "at least 0 and below 1", self.random_range_ratio)
-        for name in ("input_len", "random_range_ratio"):
+        for name in ("input_len", "random_range_ratio", "random_prefix_len"):
             if self.dataset_path is not None and getattr(self, name) is not None:
                 raise InvalidInputError(f"{flag(name)} is for random prompts, and cannot be given with --dataset-path")
         if self.output_json is not None:
-            _check_output("output_json", self.output_json, self.dataset_path)
+            check_output("output_json", self.output_json, self.dataset_path)
         self.targets()
 
     def targets(self) -> dict[str, float]:
@@ -88,18 +91,9 @@ class OfflineOptions(BenchOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions(BenchOptions):
-    """The options of `jaxserve bench serve`."""
+class TrafficOptions(BenchOptions):
+    """When the requests come."""
 
-    host: str = option(ServerOptions.host, "The server's address.")
-    grpc_port: int = option(DEFAULT_PORTS["grpc_port"], "The server's gRPC port.")
-    base_url: str | None = option(None, "Drive the OpenAI-compatible server at this URL, in place of gRPC.")
-    endpoint: str | None = option(None, f"With --base-url: {ENDPOINT}, the default, or {CHAT_ENDPOINT}.")
-    model: str | None = option(None, "With --base-url: the model's name. Default: the first that the server lists.")
-    vocab_size: int | None = option(None, f"With --base-url: random token ids are below this. Default: {VOCAB_SIZE}.")
-    extra_body: str | None = option(None, "With --base-url: JSON fields for every request; null removes one.")
-    api_key: str | None = option(None, "The server's key.")
-    ready_check_timeout_sec: float = option(0.0, "Seconds to wait for a server that is still starting.")
     max_concurrency: list[int] | None = option(None, "Keep this many requests open. Repeat it for a sweep.")
     request_rate: list[float] | None = option(None, "Requests a second; inf sends all at once. Repeat it for a sweep.")
     burstiness: float | None = option(
@@ -111,10 +105,6 @@ class LoadOptions(BenchOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.text("--host", self.host, 255)
-        checks.integer("--grpc-port", self.grpc_port, 1, 65535)
-        self._check_http()
-        checks.number("--ready-check-timeout-sec", self.ready_check_timeout_sec, 0, 86400)
         checks.integer("--background-streams", self.background_streams, 0)
         _check_positive(self, "background_input_len")
         for concurrency in self.max_concurrency or ():
@@ -124,13 +114,41 @@ class LoadOptions(BenchOptions):
                 checks.refuse(flag(name), "a number above 0, or inf", value)
         if self.max_concurrency and self.request_rate:
             raise InvalidInputError("give either --max-concurrency or --request-rate")
-        if self.burstiness is not None and not any(map(math.isfinite, self.request_rate or ())):
+        if self.burstiness is not None and not self.has_rate:
             raise InvalidInputError("--burstiness needs a finite --request-rate")
         if self.background_input_len is not None and not self.background_streams:
             raise InvalidInputError("--background-input-len needs --background-streams")
         if self.plot is not None:
             checks.one_of("the suffix of --plot", self.plot.suffix.lower(), PLOT_SUFFIXES)
-            _check_output("plot", self.plot, self.dataset_path, self.output_json)
+            check_output("plot", self.plot, self.dataset_path, self.output_json)
+            if importlib.util.find_spec("matplotlib") is None:
+                raise InvalidInputError("--plot needs matplotlib: install jaxserve[plot]")
+
+    @property
+    def has_rate(self) -> bool:
+        return any(map(math.isfinite, self.request_rate or ()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(TrafficOptions):
+    """The options of `jaxserve bench serve`."""
+
+    host: str = option(ServerOptions.host, "The server's address.")
+    grpc_port: int = option(DEFAULT_PORTS["grpc_port"], "The server's gRPC port.")
+    base_url: str | None = option(None, "Drive the OpenAI-compatible server at this URL, in place of gRPC.")
+    endpoint: str | None = option(None, f"With --base-url: {ENDPOINT}, the default, or {CHAT_ENDPOINT}.")
+    model: str | None = option(None, "With --base-url: the model's name. Default: the first that the server lists.")
+    vocab_size: int | None = option(None, f"With --base-url: random token ids are below this. Default: {VOCAB_SIZE}.")
+    extra_body: str | None = option(None, "With --base-url: JSON fields for every request; null removes one.")
+    api_key: str | None = option(None, "The server's key.")
+    ready_check_timeout_sec: float = option(0.0, "Seconds to wait for a server that is still starting.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.text("--host", self.host, 255)
+        checks.integer("--grpc-port", self.grpc_port, 1, 65535)
+        self._check_http()
+        checks.number("--ready-check-timeout-sec", self.ready_check_timeout_sec, 0, 86400)
 
     def _check_http(self) -> None:
         if self.api_key is not None and not (self.api_key.isascii() and self.api_key.isprintable()):

@@ -9,7 +9,14 @@ import msgspec
 import numpy as np
 
 from jaxserve import checks
-from jaxserve.bench.options import INPUT_LEN, NUM_PROMPTS, OUTPUT_LEN, BenchOptions
+from jaxserve.bench.options import (
+    BACKGROUND_INPUT_LEN,
+    INPUT_LEN,
+    NUM_PROMPTS,
+    OUTPUT_LEN,
+    BenchOptions,
+    TrafficOptions,
+)
 from jaxserve.errors import InvalidInputError
 
 logger = logging.getLogger("jaxserve")
@@ -35,17 +42,50 @@ class Limits(msgspec.Struct, frozen=True):
     block_size: int
 
 
+class Load(msgspec.Struct, frozen=True):
+    """The requests of one run."""
+
+    samples: list[Sample]
+    concurrency: int | None = None  # that many are kept open; else each is sent at its time
+    arrivals: list[float] | None = None  # seconds from the start
+    rate: float | None = None  # of those, unless all come at once
+    background: list[Sample] = msgspec.field(default_factory=list)
+
+
+def loads(options: TrafficOptions, samples: list[Sample], limits: Limits) -> list[Load]:
+    """One for each run of a sweep."""
+    if (most := max(options.max_concurrency or [0])) > len(samples):
+        raise InvalidInputError(f"--max-concurrency {most} needs at least as many prompts, got {len(samples)}")
+    background = []
+    if options.background_streams:
+        # A text has hardly more tokens than bytes.
+        sizes = (
+            len(one.prompt.encode() if isinstance(one.prompt, str) else one.prompt) + one.output_len for one in samples
+        )
+        longest, length = min(max(sizes), limits.max_model_len), options.background_input_len or BACKGROUND_INPUT_LEN
+        background = background_samples(options.background_streams, length, longest, options.seed, limits)
+    if options.max_concurrency:
+        return [Load(samples, count, background=background) for count in options.max_concurrency]
+    return [at_rate(options, samples, background, rate) for rate in options.request_rate or [math.inf]]
+
+
+def at_rate(options: TrafficOptions, samples: list[Sample], background: list[Sample], rate: float) -> Load:
+    arrivals = arrival_times(len(samples), rate, options.burstiness or 1, options.seed)
+    return Load(samples, None, arrivals, rate if math.isfinite(rate) else None, background)
+
+
 def random_samples(options: BenchOptions, limits: Limits) -> list[Sample]:
-    """Token ids, so that the lengths are exact and no two prompts share a prefix."""
+    """Token ids, so that the lengths are exact and prompts share no prefix but the one that is asked for."""
     ratio, count = options.random_range_ratio or 0, options.num_prompts or NUM_PROMPTS
     means = np.array([options.input_len or INPUT_LEN, options.output_len or OUTPUT_LEN])
-    spread = np.floor(means * ratio).astype(int)
+    spread, shared = np.floor(means * ratio).astype(int), options.random_prefix_len or 0
     longest_prompt, longest_output = (means + spread).tolist()
-    _check_length("the longest random request", longest_prompt, longest_output, limits)
+    _check_length("the longest random request", longest_prompt + shared, longest_output, limits)
+    prefix = np.random.default_rng([options.seed, 3]).integers(limits.vocab_size, size=shared).tolist()
     random = np.random.default_rng(options.seed)
     lengths = random.integers(means - spread, means + spread, size=(count, 2), endpoint=True).tolist()
     return [
-        Sample(f"request {number}", random.integers(limits.vocab_size, size=prompt_len).tolist(), output_len)
+        Sample(f"request {number}", prefix + random.integers(limits.vocab_size, size=prompt_len).tolist(), output_len)
         for number, (prompt_len, output_len) in enumerate(lengths, 1)
     ]
 
