@@ -1,0 +1,138 @@
+"""A profile: what an engine's steps cost on one card and host, and its file."""
+
+import bisect
+import codecs
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from jaxserve import __version__, checks
+from jaxserve.bench.report import printable
+from jaxserve.bench.workload import Limits
+from jaxserve.config import MOST_ROWS
+from jaxserve.errors import InvalidInputError
+from jaxserve.server.config_files import read_bytes
+from jaxserve.simulate.work import Counts
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).with_name("profiles")
+_MOST_BYTES = 1 << 20
+_MOST_PAGES = 1 << 24
+
+Size = Annotated[int, Meta(ge=1, le=checks.INT32_MAX)]
+Milliseconds = Annotated[float, Meta(ge=0, le=1e9)]
+Prices = dict[str, Milliseconds]  # for each of a count
+Steps = Annotated[dict[Size, Milliseconds], Meta(min_length=1)]  # by the size that a step is padded to
+
+# The counts that each cost is linear in.
+TERMS = {
+    "device": ("token", "row", "key", "shared_key", "chunk_key", "pair"),
+    "launch": ("step", "row", "token", "admission", "admitted_row", "admitted_token"),
+    "start": ("step", "token"),
+    "commit": ("step", "event", "ended"),
+    "intake": ("request", "token"),
+    "inbound": ("request", "token"),
+    "outbound": ("step", "event"),
+}
+
+
+class Engine(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What was measured."""
+
+    model: str
+    dtype: str
+    quantization: str | None
+    kv_cache_dtype: str
+    device: str
+    attention: str
+    tensor_parallel_size: Size
+    vocab_size: Size
+    max_model_len: Size
+    max_num_seqs: Annotated[int, Meta(ge=1, le=MOST_ROWS)]
+    max_num_batched_tokens: Size
+    max_queued_requests: Size
+    block_size: Size
+    kv_cache_tokens: Size
+    window: Size | None
+    sink_token_length: Annotated[int, Meta(ge=0, le=checks.INT32_MAX)]
+    enable_prefix_caching: bool
+    batch_scheduler_policy: Literal["max_utilization", "guaranteed_no_evict"]
+
+    def __post_init__(self) -> None:
+        checks.integer("kv_cache_tokens", self.kv_cache_tokens, self.block_size, self.block_size * _MOST_PAGES)
+
+    @property
+    def limits(self) -> Limits:
+        return msgspec.convert(self, Limits, from_attributes=True)
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """`docs/scaling.md` says what each cost is."""
+
+    format_version: int = FORMAT_VERSION
+    jaxserve_version: str = __version__
+    engine: Engine
+    layers_ms: Steps
+    head_ms: Steps
+    costs_ms: dict[str, Prices]
+
+    def __post_init__(self) -> None:
+        for name in sorted(self.costs_ms.keys() | TERMS.keys()):
+            if name not in TERMS or self.costs_ms.get(name, {}).keys() != set(TERMS[name]):
+                checks.refuse("costs_ms", f"the entries {TERMS}", {name: self.costs_ms.get(name)})
+        tokens = self.engine.max_num_batched_tokens
+        for name, most in {"layers_ms": tokens, "head_ms": min(tokens, self.engine.max_num_seqs)}.items():
+            if (sizes := list(getattr(self, name))) != sorted(sizes) or sizes[-1] != most:
+                checks.refuse(f"the sizes of {name}", f"in rising order, up to {most}", sizes)
+        if not all(self.layers_ms.values()):
+            checks.refuse("each of layers_ms", "above 0", self.layers_ms)
+
+    def seconds(self, cost: str, counts: Counts) -> float:
+        return sum(price * counts[name] for name, price in self.costs_ms[cost].items()) / 1e3
+
+    def device_seconds(self, counts: Counts) -> float:
+        head = _padded(self.head_ms, counts["sample"]) if counts["sample"] else 0
+        return (_padded(self.layers_ms, counts["token"]) + head) / 1e3 + self.seconds("device", counts)
+
+
+def _padded(steps: Steps, count: float) -> float:
+    sizes = list(steps)
+    return steps[sizes[bisect.bisect_left(sizes, count)]]
+
+
+class _Versioned(msgspec.Struct):
+    format_version: Annotated[int, Meta(ge=1)]
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.json"))}
+
+
+def read(name: str) -> Profile:
+    """From a file, or one that comes with jaxserve."""
+    path, shown = Path(name), printable(name)
+    if not path.exists() and (path := shipped().get(name)) is None:
+        raise InvalidInputError(
+            f"PROFILE must be a file of `jaxserve bench fit` or {' or '.join(shipped())}, got {shown}"
+        )
+    data = read_bytes(path, f"the profile {shown}", _MOST_BYTES)
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        if (version := msgspec.json.decode(text, type=_Versioned).format_version) <= FORMAT_VERSION:
+            return msgspec.json.decode(text, type=Profile)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InvalidInputError) as error:
+        cause = printable(str(error)[:600])
+        raise InvalidInputError(f"{shown} is damaged, or is not a profile of `jaxserve bench fit`: {cause}") from None
+    raise InvalidInputError(
+        f"{shown} has format_version {version}, and jaxserve {__version__} reads up to {FORMAT_VERSION}: upgrade "
+        "jaxserve, or fit the profile again"
+    )
+
+
+def write(profile: Profile, path: Path) -> None:
+    try:
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
+    except OSError as error:
+        raise InvalidInputError(f"{path} cannot be written: {error.strerror}") from None
