@@ -71,7 +71,11 @@ def error_in(dtype, name, givens, cases, attention, **options):
 def test_a_batch_equals_transformers_though_it_is_preempted(engines, name):
     llm = engines(name)
     before = llm._engine.stats().preemptions
-    for result, case in zip(llm.generate(prompts(name), GREEDY), REFERENCE[name]["cases"], strict=True):
+    givens, cases = prompts(name), REFERENCE[name]["cases"]
+    if name.startswith("t5"):  # a longer row, since two of the others would fit
+        longer = REFERENCE[name]["apart"]
+        givens, cases = [apart(givens[1], longer["prompt"]), *givens], [longer, *cases]
+    for result, case in zip(llm.generate(givens, GREEDY), cases, strict=True):
         assert_equal(result, case)
     assert llm._engine.stats().preemptions > before
 
@@ -134,7 +138,7 @@ def test_every_form_of_a_prompt_gives_the_same(engines):
         ("whisper80", heard(sound(0)) | {"prompt_token_ids": [START] * 48}, "48 tokens"),
         ("t5_gated", heard(sound(0)) | {"prompt": "a"}, "reads only text"),
         ("t5_gated", "", "not empty"),
-        ("t5_gated", [5] * 65, "65 tokens, but the encoder takes 1 to 64"),
+        ("t5_gated", [5] * 49, "49 tokens, but the encoder takes 1 to 48"),
         ("t5_gated", [5, 512], "each token id"),
         ("t5_gated", [5, 1.5], "list of token ids"),
         ("t5_gated", apart("a", [-1]), "each token id of decoder_prompt"),
