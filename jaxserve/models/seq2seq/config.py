@@ -10,8 +10,7 @@ from jaxserve.checkpoint import Checkpoint
 from jaxserve.config import EncoderInfo
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.media.whisper import Whisper
-from jaxserve.models.config import DTYPES, ModelConfig
-from jaxserve.models.config import end_ids as end_ids
+from jaxserve.models.config import DTYPES, ModelConfig, end_ids
 from jaxserve.models.rope import Rope
 
 FILES = ("config.json", "generation_config.json", "preprocessor_config.json")

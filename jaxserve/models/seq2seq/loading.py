@@ -8,8 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.checkpoint import INDEX, PathLike, open_checkpoint
 from jaxserve.errors import InvalidInputError
-from jaxserve.models.loading import check_options as check_options
-from jaxserve.models.loading import random_weight, stored_weights
+from jaxserve.models.loading import check_options, random_weight, stored_weights
 from jaxserve.models.seq2seq.blocks import Seq2Seq
 from jaxserve.models.seq2seq.config import FILES, Seq2SeqConfig, read_config
 from jaxserve.models.seq2seq.t5 import T5
