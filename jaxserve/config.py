@@ -173,6 +173,11 @@ class EngineOptions:
         """Whether pages of the cache may leave the device."""
         return bool(self.kv_cache_host_memory_bytes)
 
+    @property
+    def host_loras(self) -> int:
+        """What `max_cpu_loras` means."""
+        return self.max_cpu_loras or 4 * self.max_loras
+
     def _check_slots(self) -> None:
         for name in ("max_loras", "max_lora_rank", "max_cpu_loras"):
             if not self.enable_lora and getattr(self, name) != getattr(EngineOptions, name):

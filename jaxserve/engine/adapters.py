@@ -53,7 +53,7 @@ class Adapters:
         """Checks `lora_modules`, for which it needs no weights. `base` is None if the engine has no slots."""
         self._base, self._download_dir = base, options.download_dir
         self._max_loras = options.max_loras if base else 0
-        self._capacity = options.max_cpu_loras or 4 * options.max_loras
+        self._capacity = options.host_loras
         self._names: dict[str, Content] = {}
         self.version = 0  # of the names
         self._staged: OrderedDict[str, Any] = OrderedDict()  # by digest, the least recently used first

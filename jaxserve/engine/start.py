@@ -19,7 +19,7 @@ from jaxserve.models import kinds, streamed
 from jaxserve.models.drafts import open_draft
 from jaxserve.parallel import mesh as meshes
 from jaxserve.parallel import weights as sharded
-from jaxserve.runner import memory
+from jaxserve.runner import memory, pinned
 from jaxserve.runner.programs import Program, compile_all
 from jaxserve.runner.shares import Shares
 from jaxserve.runner.speculative.speculator import most_samples
@@ -140,7 +140,18 @@ class _Outline:
         """Sizes the pages by a guess of the largest step."""
         options, shares, encoding = self._options, self._shares, self.runner.encoding
         own, encoders = memory.size_of(self._page_shapes(1)), memory.size_of(self._pool_shapes(1))
-        self._reserved_bytes = shares.embedded_pages * encoders  # with the blocks in transit, if any
+        arrays = [weights.arrays for weights in self.runner.weights]
+        weight_bytes = memory.size_on_device(arrays)
+        hosted_bytes = memory.size_of(arrays) - weight_bytes
+        adapter_bytes = self.runner.adapters.nbytes if self.runner.adapters else 0
+        pinned.check(
+            {
+                "gpu_weights_percent": hosted_bytes,
+                "max_cpu_loras": options.host_loras * adapter_bytes,
+                "kv_cache_host_memory_bytes": options.kv_cache_host_memory_bytes,
+            }
+        )
+        self._reserved_bytes = shares.embedded_pages * encoders + adapter_bytes  # an adapter and blocks in transit
         if paging := self.runner.paging:
             self.runner.attach(*self._page_shapes(1), options.block_size)
             self._reserved_bytes += paging.size(memory.size_of(self.runner.forward.travelling), self._wanted_length)
@@ -154,9 +165,7 @@ class _Outline:
             self._budget.note_limit()
             if encoding and (programs := compile_all(encoding.encoder_calls())):
                 step_bytes += memory.planned_bytes(programs)
-        arrays = [weights.arrays for weights in self.runner.weights]
-        weight_bytes = memory.size_on_device(arrays)
-        if hosted_bytes := memory.size_of(arrays) - weight_bytes:
+        if hosted_bytes:
             hosted, layers = len(self._model.hosted), self._model.config.num_layers
             step_bytes += min(hosted, memory.STREAMED_AT_ONCE) * hosted_bytes // hosted
             logger.info(

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
+from jaxserve.adapters import Base
 from jaxserve.kernels.low_rank import LowRank, Run
 from jaxserve.models.config import ModelConfig
 
@@ -46,11 +47,7 @@ class Slots:
 
     def shapes(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of each part."""
-        config = self.config
-        hidden, inner = config.hidden_size, config.intermediate_size
-        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        outputs = {"q": q, "k": kv, "v": kv, "o": hidden, "gate": inner, "up": inner, "down": hidden}
-        return {part: (size, {"o": q, "down": inner}.get(part, hidden)) for part, size in outputs.items()}
+        return {part: (outputs, inputs) for part, (inputs, outputs) in Base.of(self.config, self.rank).sizes.items()}
 
     def empty_layer(self) -> Pairs:
         shapes, pairs = self.shapes(), {}

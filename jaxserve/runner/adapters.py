@@ -40,6 +40,11 @@ class AdapterSlots:
         self._by_row = np.full(max_rows, -1, np.int32)
         self._fill = Program(_fill, store, donate=("pairs",), own_results=True, slots=self._slots)
 
+    @property
+    def nbytes(self) -> int:
+        """Of one adapter, as it is staged and as it lies on a device on its way to a slot."""
+        return self._slots.pack({}, 0).nbytes * len(self._layers)
+
     def stage(self, adapter: Any) -> Staged:
         """Any thread may call it."""
         layers = [self._pack(adapter.factors, layer) for layer in range(len(self._layers))]

@@ -85,7 +85,8 @@ class Budget:
             raise InvalidInputError(
                 f"no memory is left for the cache: the model holds {held / GIB:.1f} GiB and its largest step needs "
                 f"{step_bytes / GIB:.1f} GiB, which is {-spare / GIB:.1f} GiB too much. Raise gpu_memory_utilization, "
-                "or lower max_num_batched_tokens or max_num_seqs"
+                "or lower max_num_batched_tokens or max_num_seqs. A model larger than the card needs quantization, "
+                "tensor_parallel_size or gpu_weights_percent"
             )
         if fraction := options.kv_cache_free_gpu_mem_fraction:
             free = int(_card_bytes(_gpu_stats())) - bytes_in_use() - unloaded_bytes - step_bytes
@@ -157,7 +158,11 @@ def _gpu_stats() -> dict[str, int]:
     return stats
 
 
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _free_bytes() -> int:
     if not on_gpu():
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return host_bytes()
     return _gpu_stats()["bytes_limit"] - bytes_in_use()

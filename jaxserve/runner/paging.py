@@ -5,7 +5,6 @@ the link on a stream of its own. Coming back, it is scattered only once it is th
 """
 
 import math
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from jaxtyping import Array, Int, Int32, Shaped
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
 from jaxserve.models.streamed import HOST
-from jaxserve.runner import memory
 from jaxserve.runner.forward import Forward
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.store import ProgramStore
@@ -26,7 +24,6 @@ from jaxserve.runner.store import ProgramStore
 _BLOCK_TOKENS = 256  # with an 8B model, 32 MiB: the link takes longer over that than the host does over its launch
 _MOST_STAGED_TOKENS = 4096  # in each direction
 _LEAST_HOST_BLOCKS = 8
-_XLA_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 
 class Block(NamedTuple):
@@ -59,7 +56,10 @@ class Paging:
         size, room = self._options.block_size, self._options.kv_cache_host_memory_bytes
         self.block_pages = max(min(_BLOCK_TOKENS, max_model_len // 4) // size, 1)
         if room:
-            _check_host(room, page_bytes)
+            if room < page_bytes:
+                raise InvalidInputError(
+                    f"kv_cache_host_memory_bytes is {room}, but one page of the cache takes {page_bytes}"
+                )
             self.block_pages = max(min(self.block_pages, room // page_bytes // _LEAST_HOST_BLOCKS), 1)
         self.host_blocks = room // (self.block_pages * page_bytes)
         self.most_staged = max(min(2 * self._max_tokens, _MOST_STAGED_TOKENS) // (self.block_pages * size), 2)
@@ -126,16 +126,6 @@ class Paging:
     def _put(self, block: Block, placement: Any) -> Block:
         arrays, notes = self._parts(block)
         return Block((*jax.device_put(arrays, placement), *notes))
-
-
-def _check_host(room: int, page_bytes: int) -> None:
-    name, total = "kv_cache_host_memory_bytes", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if room < page_bytes:
-        raise InvalidInputError(f"{name} is {room}, but one page of the cache takes {page_bytes}")
-    if room >= total:
-        raise InvalidInputError(f"{name} is {room}, but the host has only {total} bytes of memory")
-    if memory.on_gpu() and room >= (limit := int(os.environ.get(_XLA_LIMIT, 64))) * memory.GIB:
-        raise InvalidInputError(f"{name} is {room}, but XLA pins less than {limit} GiB: raise {_XLA_LIMIT}")
 
 
 def _widths(pools: Any) -> dict[str, int]:
