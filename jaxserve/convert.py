@@ -19,6 +19,7 @@ from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
+    from jaxserve.models.config import ModelConfig
     from jaxserve.models.source import Source
 
 
@@ -80,7 +81,7 @@ def write_converted(
             raise checkpoint.missing("tokenizer.json", "Add it, or give --skip-tokenizer-init to store no tokenizer.")
         load_tokenizer(checkpoint.folder)  # a broken one is better found now than when the folder is served
     with _new_folder(out) as folder:
-        tensors = _read(open_source(checkpoint, config, quantization), config.num_layers)
+        tensors = _read(open_source(checkpoint, config, quantization), config)
         for file in copied:
             if (checkpoint.folder / file).is_file():
                 shutil.copyfile(checkpoint.folder / file, folder / file)
@@ -88,21 +89,25 @@ def write_converted(
             converted.write_weights(folder, tensors, quantization)
 
 
-def _read(source: "Source", num_layers: int) -> dict[str, np.ndarray]:
+def _read(source: "Source", config: "ModelConfig") -> dict[str, np.ndarray]:
     """Every tensor under its name in transformers. What is not quantised keeps its type."""
+    from jaxserve.models import llama
     from jaxserve.models.source import kv_scale_names
     from jaxserve.models.weights import read_each
 
     def read(weight: str) -> dict[str, np.ndarray]:
         if weight not in source.quantized:
             return {name: source.read_plain(name) for name in source.layout[weight]}
+        parts = [source.read_quantized(name) for name in source.layout[weight]]
+        if len(parts) > len(layout[weight]):  # GPTQModel saves apart what Phi-3 joins
+            parts = [{key: np.concatenate([part[key] for part in parts]) for key in parts[0]}]
         return {
             name.removesuffix("weight") + key: values
-            for name in source.layout[weight]
-            for key, values in source.read_quantized(name).items()
+            for name, part in zip(layout[weight], parts, strict=True)
+            for key, values in part.items()
         }
 
-    names = kv_scale_names(num_layers)
+    layout, names = llama.layout(config, own_head=False), kv_scale_names(config.num_layers)
     tensors = {names[weight]: source.read_scale(name) for weight, name in source.kv_scales.items()}
     for group in read_each(source.layout, source.tensors, read).values():
         tensors |= group

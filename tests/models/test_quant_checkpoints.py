@@ -209,6 +209,14 @@ def test_convert_keeps_what_its_format_holds_and_refuses_the_rest(tmp_path):
     assert_same(load_model(tmp_path / "out"), load_model(RECORDED / "autogptq_int8_rows"))
 
 
+def test_convert_joins_the_projections_of_a_phi3_that_were_saved_apart(tmp_path):
+    phi3 = shutil.copytree(RECORDED / "autogptq_int8_rows", tmp_path / "phi3")
+    names = {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"]}
+    write_json(phi3 / "config.json", json.loads((phi3 / "config.json").read_bytes()) | names)
+    write_converted(phi3, tmp_path / "out", with_tokenizer=False)
+    assert_same(load_model(tmp_path / "out"), load_model(phi3))
+
+
 def compressed(layout="pack-quantized", inputs=None, **weights):
     weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128} | weights
     groups = {"group_0": {"weights": weights, "input_activations": inputs}}
