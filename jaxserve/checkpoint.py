@@ -22,6 +22,7 @@ type PathLike = str | os.PathLike[str]
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MANIFEST = "jaxserve.json"  # of a folder that `jaxserve convert` wrote
+ADAPTER_CONFIG = "adapter_config.json"
 GPTQ_SETTINGS = "quantize_config.json"
 TOKENIZER_FILES = (
     "tokenizer_config.json",
@@ -58,11 +59,16 @@ class Checkpoint:
             raise CheckpointError(f"{path} must hold a JSON object. Correct it or download it again.")
         return value
 
+    def has(self, file: str) -> bool:
+        return (self.folder / file).exists()
+
     def missing(self, what: str, advice: str) -> CheckpointError:
         if self.on_hub and huggingface_hub.is_offline_mode():
             advice = "Offline mode is on: unset HF_HUB_OFFLINE to download what the cache lacks."
         elif any(self.folder.glob("*.gguf")) or (self.on_hub and "gguf" in self.name.lower()):
             advice = _NO_GGUF
+        elif not what.startswith("adapter_") and self.has(ADAPTER_CONFIG) and not self.has("config.json"):
+            advice = "It is an adapter: give the model that it was trained on, and name the adapter in lora_modules."
         return CheckpointError(f"{self.name} has no {what}. {advice}")
 
     def fetch(self, patterns: Sequence[str]) -> None:

@@ -1,13 +1,14 @@
 """Hands a checkpoint to the loader of its kind: a Llama, a Llama that sees images, or an encoder-decoder."""
 
 import importlib
+import warnings
 from types import ModuleType
 from typing import Any
 
 from jax.typing import DTypeLike
 
 from jaxserve import checks
-from jaxserve.checkpoint import PathLike, open_checkpoint
+from jaxserve.checkpoint import ADAPTER_CONFIG, PathLike, open_checkpoint
 from jaxserve.errors import CheckpointError
 from jaxserve.models import loading
 from jaxserve.models.config import ModelConfig
@@ -65,7 +66,9 @@ def open_model(
 
 def _package(name: PathLike, revision: str | None, download_dir: PathLike | None) -> str | None:
     """None for the Llama's loader, which also refuses what no loader knows."""
-    checkpoint = open_checkpoint(name, ("config.json",), revision=revision, download_dir=download_dir)
+    checkpoint = open_checkpoint(name, ("config.json", ADAPTER_CONFIG), revision=revision, download_dir=download_dir)
+    if checkpoint.has("config.json") and checkpoint.has(ADAPTER_CONFIG):  # transformers would apply it
+        warnings.warn(f"{name} has an adapter beside its model. It is not applied: use lora_modules.", stacklevel=1)
     model_type = str((checkpoint.read_json("config.json") or {}).get("model_type"))
     return WITH_ENCODER[model_type][0] if model_type in WITH_ENCODER else None
 

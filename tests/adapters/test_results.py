@@ -10,6 +10,7 @@ import pytest
 from jaxserve import LLM, AsyncLLM, CheckpointError, InvalidInputError, SamplingParams
 from jaxserve.engine import core
 from jaxserve.errors import UnknownAdapterError
+from jaxserve.models import load_config
 from jaxserve.runner.programs import compiles_so_far
 from tests.adapters.converted import write_tensorrt
 from tests.checkpoints import write_json
@@ -173,6 +174,15 @@ def test_a_bad_adapter_fails_the_start_before_the_weights_load(folder, tmp_path,
     write_json(dora / "adapter_config.json", json.loads((dora / "adapter_config.json").read_bytes()) | {"use_dora": 1})
     with pytest.raises(CheckpointError, match="use_dora"):
         LLM(folder, lora_modules={"good": SAVED / "all", "bad": dora})
+
+
+def test_an_adapter_is_not_taken_for_a_model(folder, tmp_path):
+    for load in (LLM, load_config):
+        with pytest.raises(CheckpointError, match=r"It is an adapter: .* lora_modules"):
+            load(SAVED / "all")
+    both = shutil.copytree(SAVED / "all", shutil.copytree(folder, tmp_path / "both"), dirs_exist_ok=True)
+    with pytest.warns(UserWarning, match="It is not applied"):
+        load_config(both)
 
 
 def test_an_engine_without_slots_says_so(folder):
