@@ -13,11 +13,12 @@ from collections.abc import AsyncIterator
 import aiohttp
 import ray
 from ray import serve
+from ray.serve._private import replica as ray_replica
 
 from jaxserve.config import EngineOptions
 from jaxserve.errors import EngineStoppedError
 from jaxserve.server.options import ServerOptions
-from jaxserve.server.ports import Addresses
+from jaxserve.server.ports import Address, Addresses
 
 FAILED = "a replica could not start: "
 
@@ -25,6 +26,8 @@ FAILED = "a replica could not start: "
 class Replica:
     def __init__(self, options: EngineOptions, server: ServerOptions) -> None:
         self._name = serve.get_replica_context().replica_id.unique_id
+        host = ray.util.get_node_ip_address()
+        _confine_rays_port(host)
         self._link, theirs = socket.socketpair()
         with theirs:
             child = subprocess.Popen(
@@ -33,7 +36,7 @@ class Replica:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
-        self._link.sendall(pickle.dumps((options, dataclasses.replace(server, host=ray.util.get_node_ip_address()))))
+        self._link.sendall(pickle.dumps((options, dataclasses.replace(server, host=host))))
         try:
             report: Addresses | str = pickle.load(self._link.makefile("rb"))
         except (EOFError, ConnectionError):
@@ -55,3 +58,9 @@ class Replica:
 
     async def check_health(self) -> None:
         await self.metrics()  # the step loop answers a part of it, so a stuck engine fails too
+
+
+def _confine_rays_port(host: str) -> None:
+    """After the constructor, Serve opens a port in each actor: on every address, though all else is on loopback."""
+    add = ray_replica.add_port_to_grpc_server
+    ray_replica.add_port_to_grpc_server = lambda server, address: add(server, str(Address(host, 0)))

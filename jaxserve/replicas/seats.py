@@ -94,3 +94,4 @@ class Seats:
         found.set_result(Seat(name, addresses, lost))
         await over
         stream.cancel()
+        lost.cancel()

@@ -13,6 +13,7 @@ from jaxserve.server.log import log_to_stderr, logger
 
 def main(actor: socket.socket) -> None:
     log_to_stderr()
+    logger.setLevel("WARNING")  # or the supervisor would announce ports that are not for callers
     options, server = pickle.load(actor.makefile("rb"))
     threading.Thread(target=_exit_if_orphaned, args=(actor,), daemon=True).start()
     try:
