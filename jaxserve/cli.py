@@ -29,6 +29,7 @@ from jaxserve.server import arguments, supervisor
 from jaxserve.server.config_files import read_bytes
 from jaxserve.server.log import log_to_stderr
 from jaxserve.server.options import ServerOptions
+from jaxserve.simulate.options import SimulateOptions
 
 logger = logging.getLogger("jaxserve")
 
@@ -394,6 +395,27 @@ def bench_serve(**flags: Any) -> None:
     from jaxserve.bench import load
 
     load.benchmark(LoadOptions(**flags))
+
+
+@_command(_flags(EngineOptions), under=bench, name="fit")
+def bench_fit(model: Model, output: Annotated[Path, typer.Option(help="The profile's file.")], **flags: Any) -> None:
+    """Time a server's steps on this machine, and write a profile for `jaxserve simulate`."""
+    from jaxserve.bench import fit
+
+    fit.benchmark(_engine_options(model, flags), output)
+
+
+@_command(_flags(SimulateOptions))
+def simulate(
+    profile: Annotated[
+        str, typer.Argument(help="A file of `jaxserve bench fit`, or h100-llama-8b.", metavar="PROFILE")
+    ],
+    **flags: Any,
+) -> None:
+    """Predict throughput and latency, or the cards that some traffic needs, with no GPU."""
+    from jaxserve.simulate import command
+
+    command.simulate(profile, SimulateOptions(**flags))
 
 
 def _complain(error: Exception) -> None:

@@ -14,8 +14,8 @@ from jaxserve.bench.options import check_output
 from jaxserve.bench.probes import probes
 from jaxserve.bench.report import printable
 from jaxserve.bench.timed import Recording, Turn, timed_server
-from jaxserve.config import EngineOptions
-from jaxserve.errors import GenerationError
+from jaxserve.config import EngineOptions, flag
+from jaxserve.errors import GenerationError, InvalidInputError
 from jaxserve.simulate import profile
 from jaxserve.simulate.profile import TERMS, Profile
 from jaxserve.simulate.work import Counts
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("jaxserve")
 
+_NOT_MODELLED = ("speculative_config", "kv_cache_host_memory_bytes")
 _BLOCKED_SECONDS = 2e-4  # a shorter wait may be for a step that had ended already
 _DOUBTFUL = 0.02  # the weight of a step whose end, or start, the host came too late to see
 _ROUNDS, _OUTLIER = 8, 0.1  # of reweighting, and the relative error past which a measurement counts for less
@@ -40,6 +41,9 @@ class Setup(msgspec.Struct, frozen=True):
 
 def benchmark(options: EngineOptions, path: Path) -> None:
     check_output("output", path)
+    for name in _NOT_MODELLED:
+        if getattr(options, name):
+            raise InvalidInputError(f"`jaxserve simulate` has no model of {flag(name)}, so it cannot be fitted")
     with timed_server(options) as server:
         setup, recordings = setup_of(server.engine, options), []
         for name, load in probes(setup.engine.limits, setup.token_buckets):
@@ -53,15 +57,11 @@ def benchmark(options: EngineOptions, path: Path) -> None:
 
 
 def setup_of(engine: "Engine", options: EngineOptions) -> Setup:
-    runner = engine._live_runner()
-    described = msgspec.convert(
-        {name: value for name, value in (vars(options) | vars(engine.info)).items() if name in _DESCRIBED},
-        profile.Engine,
-    )
+    if engine.info.encoder and engine.info.encoder.cross:
+        raise InvalidInputError("`jaxserve simulate` has no model of an encoder-decoder, so it cannot be fitted")
+    runner, known = engine._live_runner(), vars(options) | vars(engine.info)
+    described = profile.Engine(**{name: known[name] for name in profile.Engine.__struct_fields__})
     return Setup(described, runner._token_buckets.sizes, runner._sample_buckets.sizes)
-
-
-_DESCRIBED = profile.Engine.__struct_fields__
 
 
 def fit(setup: Setup, recordings: Sequence[Recording]) -> Profile:

@@ -17,7 +17,7 @@ from jaxserve import checks
 from jaxserve.bench import stats, workload
 from jaxserve.bench.client import Job, Outcome, connect
 from jaxserve.bench.options import CHAT_ENDPOINT, ENDPOINT, VOCAB_SIZE, LoadOptions
-from jaxserve.bench.report import Report, new_report, printable, publish, raise_for_failures
+from jaxserve.bench.report import new_report, printable, publish, raise_for_failures
 from jaxserve.bench.target import ServerState, Target
 from jaxserve.bench.workload import Load
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError
@@ -51,7 +51,7 @@ def benchmark(options: LoadOptions) -> None:
             report.runs.append(_run(options, target, load))
     finally:  # the runs that ended are worth having after Ctrl-C or a server's death
         if report.runs:
-            _publish(report, options)
+            publish(report, options.output_json, options.plot)
     raise_for_failures(report)
 
 
@@ -164,11 +164,3 @@ def _exchange(clients: list[Client], orders: Sequence[Job | float | None]) -> li
         if not answers[-1].endswith(b"\n"):
             raise GenerationError(f"a client process ended with status {client.wait()}")
     return answers
-
-
-def _publish(report: Report, options: LoadOptions) -> None:
-    publish(report, options.output_json)
-    if options.plot is not None:
-        from jaxserve.bench import plot
-
-        plot.save(report, options.plot)

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from jaxserve.bench.workload import Limits, Load, Sample, background_samples
+from jaxserve.errors import InvalidInputError
 
+_LEAST_TOKENS = 64
 _BESIDE = 1  # streams that keep the device a step ahead while one prompt at a time is timed
 
 
@@ -15,6 +17,8 @@ def probes(limits: Limits, token_buckets: Sequence[int]) -> Iterator[tuple[str, 
     random, names = np.random.default_rng(0), map("probe {}".format, itertools.count())
     rows, step = limits.max_num_seqs, token_buckets[-1]
     longest = min(limits.max_model_len, limits.kv_cache_tokens // 2)
+    if longest < (least := max(_LEAST_TOKENS, 2 * limits.block_size)):
+        raise InvalidInputError(f"a fit needs a max_model_len of {least} or more, and a cache of twice that")
 
     def samples(prompts: Iterable[float], outputs: Iterable[float], shared: int = 0) -> list[Sample]:
         prefix, made = random.integers(limits.vocab_size, size=min(shared, longest // 2)).tolist(), []
@@ -37,8 +41,10 @@ def probes(limits: Limits, token_buckets: Sequence[int]) -> Iterator[tuple[str, 
     yield "warming up", at_once(samples([step / 64] * rows, [8] * rows))
     yield "one prompt at a time", Load(samples(spread(4, 2 * step, 24), itertools.repeat(3)), 1)
     ends = [size for pair in itertools.pairwise((0, *token_buckets)) for size in (pair[0] + 1, pair[1] - _BESIDE)]
-    beside = background_samples(_BESIDE, 1, min(step + 1, longest), 0, limits) if rows > _BESIDE else []
-    yield "each size of step", Load(samples(random.permutation(ends * 3), itertools.repeat(1)), 1, background=beside)
+    beside = background_samples(_BESIDE, 1, longest, 0, limits) if rows > _BESIDE else []
+    # Those streams decode a few tokens for each prompt, and can be no longer than a request.
+    for sizes in itertools.batched(random.permutation(ends * 3), longest // 8):
+        yield "each size of step", Load(samples(sizes, itertools.repeat(1)), 1, background=beside)
     yield "many short rows", at_once(samples(spread(4, step / 32 + 4, rows), dwindling(rows, 8, 16)))
     half, few = max(rows // 2, 1), min(rows, 4)
     yield "many long rows", at_once(samples(spread(step / 4, 3 * step / 2, half), dwindling(half, half // 2, 8)))

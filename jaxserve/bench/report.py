@@ -18,6 +18,21 @@ _BUSY_CLIENT = 0.8  # of a core
 _MOST_FAILURES_SHOWN = 5
 
 
+class Sizing(msgspec.Struct, kw_only=True):
+    """The answer of `jaxserve simulate --total-rate`."""
+
+    total_rate: float
+    attainment: float
+    replicas: int
+    cards: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.total_rate:,g} requests/s need {_counted(self.replicas, 'replica')} on "
+            f"{_counted(self.cards, 'card')}, for {self.attainment * 100:g}% of them to meet the targets"
+        )
+
+
 class Report(msgspec.Struct, kw_only=True):
     format_version: int = 1  # rises when a key goes or changes its meaning, not when one is added
     jaxserve_version: str = __version__
@@ -26,6 +41,11 @@ class Report(msgspec.Struct, kw_only=True):
     options: dict[str, Any]
     goodput_targets_ms: dict[str, float]
     runs: list[Run] = msgspec.field(default_factory=list)
+    sizing: Sizing | None = None
+
+    @property
+    def simulated(self) -> bool:
+        return self.command == "simulate"
 
     @property
     def title(self) -> str:
@@ -33,7 +53,8 @@ class Report(msgspec.Struct, kw_only=True):
         if "url" in engine:
             return printable(f"{engine['model']} at {engine['url']}")
         weights = f" with {engine['quantization']} weights" if engine.get("quantization") else ""
-        return printable(f"{engine['model']} in {engine['dtype']}{weights} on {engine['device']}")
+        kind = ", simulated" if self.simulated else ""
+        return printable(f"{engine['model']} in {engine['dtype']}{weights} on {engine['device']}{kind}")
 
 
 def new_report(command: str, engine: dict[str, Any], options: BenchOptions, **more_options: Any) -> Report:
@@ -42,16 +63,20 @@ def new_report(command: str, engine: dict[str, Any], options: BenchOptions, **mo
     return Report(command=command, engine=engine, options=given, goodput_targets_ms=options.targets())
 
 
-def publish(report: Report, json_path: Path | None) -> None:
-    """Prints the table, and writes the JSON if it is asked for."""
+def publish(report: Report, json_path: Path | None, plot_path: Path | None = None) -> None:
+    """Prints the table, and writes the files that are asked for."""
     # Wider than any table, so that no figure is cut to fit; with no markup, so that names are shown as they are.
     console = Console(width=1000, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    console.print(report.title, _table(report.runs), *_notes(report), sep="\n")
+    console.print(report.title, _table(report), *_notes(report), sep="\n")
     if json_path is not None:
         try:
             json_path.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
         except OSError as error:
             raise InvalidInputError(f"{json_path} cannot be written: {error.strerror}") from None
+    if plot_path is not None:
+        from jaxserve.bench import plot
+
+        plot.save(report, plot_path)
 
 
 def raise_for_failures(report: Report) -> None:
@@ -60,6 +85,8 @@ def raise_for_failures(report: Report) -> None:
 
 
 def load_label(run: Run) -> str:
+    if run.replicas is not None:
+        return f"1 of {run.replicas}, {run.request_rate:.4g}/s"
     if run.max_concurrency is not None:
         return f"{run.max_concurrency} open"
     return "all at once" if run.request_rate is None else f"{run.request_rate:g}/s"
@@ -70,6 +97,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _json_value(value: object) -> object:
     if isinstance(value, list):
         return list(map(_json_value, value))
@@ -78,8 +109,8 @@ def _json_value(value: object) -> object:
     return "inf" if value == float("inf") else value
 
 
-def _table(runs: list[Run]) -> Table:
-    rows = list(map(_cells, runs))
+def _table(report: Report) -> Table:
+    rows = [_cells(run, report.simulated) for run in report.runs]
     headers = [header for header in rows[0] if any(row[header] is not None for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
@@ -89,7 +120,7 @@ def _table(runs: list[Run]) -> Table:
     return table
 
 
-def _cells(run: Run) -> dict[str, str | None]:
+def _cells(run: Run, simulated: bool) -> dict[str, str | None]:
     def percentiles(name: str, latency: Latency | None) -> dict[str, str | None]:
         ranks = ("p50", "p99")
         return {f"{name}\n{rank} ms": f"{getattr(latency, rank):,.2f}" if latency else None for rank in ranks}
@@ -101,12 +132,19 @@ def _cells(run: Run) -> dict[str, str | None]:
         "time\ns": f"{run.duration_s:,.2f}",
         "requests\n/s": f"{run.request_throughput:,.2f}",
         "goodput\n/s": None if run.request_goodput is None else f"{run.request_goodput:,.2f}",
+        "on\ntarget": _share(run) if simulated and run.request_goodput is not None else None,
         "input\ntokens/s": f"{run.input_throughput:,.1f}",
         "output\ntokens/s": f"{run.output_throughput:,.1f}",
         **percentiles("TTFT", run.ttft_ms),
-        **percentiles("gap", run.gap_ms),
+        **percentiles("gap", None if simulated else run.gap_ms),
+        **percentiles("tpot", run.tpot_ms if simulated else None),
+        **percentiles("e2el", run.e2el_ms if simulated else None),
         **percentiles("background\ngap", run.background_gap_ms),
     }
+
+
+def _share(run: Run) -> str:
+    return f"{run.good / (run.completed + run.failed):.1%}"
 
 
 def _notes(report: Report) -> Iterator[str]:
@@ -117,10 +155,12 @@ def _notes(report: Report) -> Iterator[str]:
     if "url" in report.engine:
         yield "OpenAI's API does not tell of compiles or preemptions"
     for run in report.runs:
-        if run.compiles is None and "url" not in report.engine:
+        if run.compiles is None and "url" not in report.engine and not report.simulated:
             yield f"{load_label(run)}: the server gave no answer after the run, so its compiles are not known"
         for note in _remarks(run):
             yield printable(f"{load_label(run)}: {note}")
+    if report.sizing:
+        yield str(report.sizing)
 
 
 def _remarks(run: Run) -> Iterator[str]:

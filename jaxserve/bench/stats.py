@@ -39,6 +39,7 @@ class Run(msgspec.Struct, kw_only=True):
 
     max_concurrency: int | None = None
     request_rate: float | None = None
+    replicas: int | None = None  # in a simulation, of which this is one
     completed: int
     failed: int
     duration_s: float
@@ -59,6 +60,11 @@ class Run(msgspec.Struct, kw_only=True):
     compiles: int | None = None
     preemptions: int | None = None
     client_cpu: float | None = None  # the share of a core that the busiest client process used
+
+    @property
+    def good(self) -> int:
+        """The requests that met every target."""
+        return round((self.request_goodput or 0) * self.duration_s)
 
 
 def summarise(traces: Sequence[Trace], targets: Mapping[str, float], background: Sequence[Trace] = ()) -> Run:

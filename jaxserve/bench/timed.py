@@ -89,7 +89,7 @@ class TimedServer:
             self.failure.result()
         traces = [trace for outcome in outcomes for trace in outcome.traces]
         background = [trace for outcome in outcomes for trace in outcome.background]
-        if failed := next((trace for trace in (*traces, *background) if trace.error), None):
+        if failed := next((trace for trace in traces if trace.error), None):
             raise GenerationError(f"a timed request failed: {failed.error}")
         for turn, plan, events in self.steps:
             turn.counts = plan and self._meter.count(plan)

@@ -2,6 +2,7 @@
 
 import bisect
 import codecs
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -106,18 +107,17 @@ class _Versioned(msgspec.Struct):
     format_version: Annotated[int, Meta(ge=1)]
 
 
-def shipped() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(SHIPPED.glob("*.json"))}
+def locate(name: str) -> Path:
+    """A file, or else one of those that come with jaxserve."""
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.json"))}
+    if path := Path(name) if os.path.exists(name) else shipped.get(name):
+        return path
+    checks.refuse("PROFILE", " or ".join(["a file of `jaxserve bench fit`", *shipped]), name)
 
 
 def read(name: str) -> Profile:
-    """From a file, or one that comes with jaxserve."""
-    path, shown = Path(name), printable(name)
-    if not path.exists() and (path := shipped().get(name)) is None:
-        raise InvalidInputError(
-            f"PROFILE must be a file of `jaxserve bench fit` or {' or '.join(shipped())}, got {shown}"
-        )
-    data = read_bytes(path, f"the profile {shown}", _MOST_BYTES)
+    shown = printable(name)
+    data = read_bytes(locate(name), f"the profile {shown}", _MOST_BYTES)
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         if (version := msgspec.json.decode(text, type=_Versioned).format_version) <= FORMAT_VERSION:
