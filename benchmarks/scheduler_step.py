@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 from jaxserve import SamplingParams, scheduler
+from jaxserve.scheduler import transfers
 
 
 def main() -> None:
@@ -15,6 +16,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--pages", type=int, default=30_000, help="about what an H100 holds for an 8B model")
     parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--host-blocks", type=int, default=0, help="of 16 pages each, in the host's tier")
     args = parser.parse_args()
 
     rng, names = np.random.default_rng(0), itertools.count()
@@ -26,7 +28,8 @@ def main() -> None:
         params = SamplingParams(max_tokens=int(rng.integers(128, 384)))
         return scheduler.Request(request_id=str(next(names)), prompt_token_ids=prompt, params=params)
 
-    limits = scheduler.Limits(num_pages=args.pages, max_model_len=8192, max_num_seqs=args.rows, eos_token_ids=[0])
+    sizes = {"num_pages": args.pages, "max_num_seqs": args.rows, "num_host_blocks": args.host_blocks}
+    limits = scheduler.Limits(**sizes, max_model_len=8192, host_block_pages=16, eos_token_ids=[0])
     state, pending = scheduler.schedule(scheduler.initial_state(limits))
     seconds, rows = [], []
     for _ in range(1000 + args.steps):
@@ -34,6 +37,11 @@ def main() -> None:
         tokens = rng.integers(1, 100_000, pending.num_samples)
         start = time.perf_counter()
         state, plan = scheduler.schedule(state)
+        if args.host_blocks:  # before and after the launch
+            state, _, loads = transfers.moves(state, 0)
+            state, *_ = transfers.moves(state, 16)
+            for load in loads:
+                state, _ = transfers.arrive(state, load.keys)
         state, _ = scheduler.commit(state, pending, tokens)
         seconds.append(time.perf_counter() - start)
         rows.append(plan.num_seqs)

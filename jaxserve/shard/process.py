@@ -99,6 +99,7 @@ def _check_options(options: EngineOptions, server_options: ServerOptions) -> Non
         "logits_processors",
         "skip_tokenizer_init",
         "max_cpu_loras",
+        "kv_cache_host_memory_bytes",
         "max_prompt_embedding_table_size",
     ):
         if getattr(options, name):

@@ -66,6 +66,9 @@ def held_pages(state, row):
 
 def check_pages_are_conserved(state):
     held = [page for row in range(len(state.tables)) for page in held_pages(state, row).values()]
+    held += [
+        page for pages in (*state.pins.values(), *(each.pages for each in state.inbound.values())) for page in pages
+    ]
     holders = np.bincount(np.array(held, int), minlength=state.limits.num_pages)
     np.testing.assert_array_equal(state.pool.refs, holders)
     assert sorted(state.pool.free) == np.flatnonzero(holders == 0).tolist()
