@@ -124,9 +124,10 @@ async def _main() -> None:
     threading.Thread(target=_listen, args=(asyncio.get_running_loop(), orders), daemon=True).start()
     while True:
         job = msgspec.json.decode(await orders.get(), type=Job)
-        count = min(job.concurrency + len(job.background), _MOST_CONNECTIONS)
+        pool = [connect(job.target) for _ in range(min(job.concurrency + len(job.background), _MOST_CONNECTIONS))]
         async with contextlib.AsyncExitStack() as stack:
-            pool = [await stack.enter_async_context(connect(job.target)) for _ in range(count)]
+            for connection in pool:
+                stack.push_async_exit(connection.__aexit__)
             await _run(job, pool, orders)
 
 

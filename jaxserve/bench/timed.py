@@ -92,7 +92,7 @@ class TimedServer:
         if failed := next((trace for trace in traces if trace.error), None):
             raise GenerationError(f"a timed request failed: {failed.error}")
         for turn, plan, events in self.steps:
-            turn.counts = plan and self._meter.count(plan)
+            turn.counts = self._meter.count(plan) if plan else None
             turn.events, turn.ended = len(events), sum(event.finish_reason is not None for event in events)
         by_prompt, prompts = self._passages(), {sample.name: tuple(sample.prompt) for sample in load.samples}
         passages = [by_prompt[prompts[trace.name]] for trace in traces]
