@@ -21,13 +21,12 @@ from typing import NoReturn
 import jax
 import msgspec
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxserve import __version__
 from jaxserve.config import EngineOptions
 from jaxserve.errors import EngineStoppedError, InvalidInputError
 from jaxserve.models import kinds
-from jaxserve.parallel.mesh import show_only
+from jaxserve.parallel import mesh as meshes
 from jaxserve.parallel.options import HostOptions
 
 logger = logging.getLogger("jaxserve")
@@ -130,7 +129,7 @@ def _join(options: EngineOptions, hosts: HostOptions, port: int) -> tuple[bytes,
     address = f"[{hosts.master_addr}]" if ":" in hosts.master_addr else hosts.master_addr
     address += f":{hosts.master_port}"
     logger.info("Host %d of %d waits for the others, at %s", hosts.node_rank, hosts.nnodes, address)
-    show_only(options.gpu_device_ids)
+    meshes.show_only(options.gpu_device_ids)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     jax.distributed.initialize(
         address,
@@ -142,7 +141,9 @@ def _join(options: EngineOptions, hosts: HostOptions, port: int) -> tuple[bytes,
         coordinator_bind_address=address,
     )
     own = np.array([port, *secrets.token_bytes(_TOKEN_BYTES)], np.int32)
-    port, *token = multihost_utils.broadcast_one_to_all(own).tolist()
+    mesh = meshes.choose(options)
+    assert mesh is not None
+    port, *token = meshes.from_every_device(mesh, own)[0].tolist()
     return bytes(token), port
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int32
 
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
@@ -76,8 +76,18 @@ def tightest_stats(mesh: Mesh) -> dict[str, int]:
         return {}
     kib = np.array([(its["bytes_limit"] >> 10, -(-its["bytes_in_use"] >> 10)) for its in stats], np.int32)
     if mesh.is_multi_process:
-        kib = multihost_utils.process_allgather(kib, tiled=True)
+        kib = from_every_device(mesh, np.array([kib[:, 0].min(), kib[:, 1].max()]))
     return {"bytes_limit": int(kib[:, 0].min()) << 10, "bytes_in_use": int(kib[:, 1].max()) << 10}
+
+
+def from_every_device(mesh: Mesh, own: Int32[np.ndarray, " values"]) -> Int32[np.ndarray, "devices values"]:
+    """Each host's values, once for each of its devices. All hosts must call it together."""
+    return np.asarray(_gatherer(mesh)(joined(mesh, 0, lambda _: own[None])))
+
+
+@functools.cache
+def _gatherer(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, split_on(None)))
 
 
 def split_on(axis: int | None) -> PartitionSpec:

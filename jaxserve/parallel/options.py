@@ -27,3 +27,6 @@ class HostOptions:
         """Before any host waits for the others."""
         if (size := options.tensor_parallel_size) % self.nnodes:
             raise InvalidInputError(f"--tensor-parallel-size is {size}, which {self.nnodes} hosts cannot share equally")
+        for name in ("compile_cache_dir", "kv_cache_host_memory_bytes"):
+            if self.nnodes > 1 and getattr(options, name):
+                raise InvalidInputError(f"{flag(name)} cannot be used with --nnodes")

@@ -25,16 +25,16 @@ def leading_engine(options: EngineOptions, hosts: HostOptions, tokenizer: Tokeni
     """Returns when all hosts are ready. If one is lost, then or later, `end` is called and the process exits."""
     followers = Followers(options, hosts, end)
     engine = Engine(options, tokenizer, warm=True)
-    plans.lead(engine._live_runner(), followers.send)
+    plans.lead(engine.runner, followers.send)
     return engine
 
 
 def follow(options: EngineOptions, hosts: HostOptions) -> NoReturn:
     """Ends the process when the replica ends. An orderly exit would wait for the other hosts."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler cannot run during a collective
-    tokenizer = intake.tokenizer_for(options)
-    leader = Leader(options, hosts, lambda reason: logger.error("%s", reason))
+    tokenizer, leader = intake.tokenizer_for(options), None
     try:
+        leader = Leader(options, hosts, lambda reason: logger.error("%s", reason))
         gc.disable()  # as in the leader's engine process
         runner, info = start(options, tokenizer, warm=True)
         grammars = Grammars(tokenizer, info)
@@ -49,5 +49,6 @@ def follow(options: EngineOptions, hosts: HostOptions) -> NoReturn:
         foreseen = isinstance(error, InvalidInputError | CheckpointError | EngineStoppedError)
         reason = str(error) if foreseen else describe(error)
         logger.error("%s", reason, exc_info=not foreseen)
-        leader.report(reason)
+        if leader:
+            leader.report(reason)
     os._exit(1)

@@ -22,12 +22,6 @@ from jaxserve.parallel import layers, rules
 from jaxserve.parallel.mesh import joined, joined_shape
 from jaxserve.parallel.rules import Section
 
-# Options that move pages or weights as arrays of one device.
-_ONE_DEVICE_ONLY = (
-    "gpu_weights_percent",
-    "kv_cache_host_memory_bytes",
-)
-
 
 def check_applicable(options: EngineOptions, config: ModelConfig, mesh: Mesh) -> None:
     """Needs no weights, so a mistake costs no download."""
@@ -36,11 +30,8 @@ def check_applicable(options: EngineOptions, config: ModelConfig, mesh: Mesh) ->
         cause = "gpu_device_ids that leave out the default device of a JAX that has started (set CUDA_VISIBLE_DEVICES)"
     if config.model_type not in FAMILIES:
         raise InvalidInputError(f"an encoder-decoder model, as {options.model} is, cannot be used with {cause}")
-    for name in _ONE_DEVICE_ONLY:
-        if getattr(options, name) != getattr(EngineOptions, name):
-            raise InvalidInputError(f"{name} cannot be used with {cause}")
-    if mesh.is_multi_process and options.compile_cache_dir is not None:
-        raise InvalidInputError("compile_cache_dir cannot be used with --nnodes: set JAX_COMPILATION_CACHE_DIR")
+    if options.gpu_weights_percent < 1:
+        raise InvalidInputError(f"gpu_weights_percent cannot be used with {cause}")
     rules.shard_config(config, config.quantization or options.quantization, mesh.size)
 
 

@@ -17,6 +17,7 @@ from jaxtyping import Array, Int, Int32, Shaped
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
 from jaxserve.models.streamed import HOST
+from jaxserve.parallel import mesh as meshes
 from jaxserve.runner.forward import Forward
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.store import ProgramStore
@@ -45,23 +46,25 @@ class Paging:
 
     def __init__(self, store: ProgramStore | None, options: EngineOptions, max_tokens: int) -> None:
         self._options, self._max_tokens = options, max_tokens
-        self._gather = Program(_gather, store)
+        self._gather = Program(_gather, store, own_results=True)
         self._scatter = Program(_scatter, store, donate=("pools",))
         self._leaving: deque[Block] = deque()
-        placement = jax.device_put(np.zeros(0)).sharding
+        mesh = self._mesh = meshes.current()  # on a mesh, a block is the shards' own blocks, end to end
+        placement = jax.NamedSharding(mesh, meshes.split_on(0)) if mesh else jax.device_put(np.zeros(0)).sharding
         self._device, self._host = placement, placement.with_memory_kind(HOST)
 
     def size(self, page_bytes: int, max_model_len: int) -> int:
         """Chooses the size of a block, and gives the bytes that blocks in transit may take on the device."""
         size, room = self._options.block_size, self._options.kv_cache_host_memory_bytes
         self.block_pages = max(min(_BLOCK_TOKENS, max_model_len // 4) // size, 1)
+        whole = page_bytes * (self._mesh.size if self._mesh else 1)
         if room:
-            if room < page_bytes:
+            if room < whole:
                 raise InvalidInputError(
-                    f"kv_cache_host_memory_bytes is {room}, but one page of the cache takes {page_bytes}"
+                    f"kv_cache_host_memory_bytes is {room}, but one page of the cache takes {whole}"
                 )
-            self.block_pages = max(min(self.block_pages, room // page_bytes // _LEAST_HOST_BLOCKS), 1)
-        self.host_blocks = room // (self.block_pages * page_bytes)
+            self.block_pages = max(min(self.block_pages, room // whole // _LEAST_HOST_BLOCKS), 1)
+        self.host_blocks = room // (self.block_pages * whole)
         self.most_staged = max(min(2 * self._max_tokens, _MOST_STAGED_TOKENS) // (self.block_pages * size), 2)
         return 2 * self.most_staged * self.block_pages * page_bytes
 
@@ -107,6 +110,8 @@ class Paging:
     def calls(self) -> Iterator[Call]:
         pools, pages = self.forward.travelling, np.zeros(self.block_pages, np.int32)
         arrays = tuple(jax.ShapeDtypeStruct((len(pages), width), name) for name, width in _widths(pools).items())
+        if self._mesh:
+            arrays = tuple(meshes.joined_shape(self._mesh, array, 0) for array in arrays)
         yield Call(self._gather, None, (pools, pages))
         yield Call(self._scatter, None, (pools, arrays, pages))
 
@@ -131,7 +136,7 @@ class Paging:
 def _widths(pools: Any) -> dict[str, int]:
     widths: dict[str, int] = {}
     for pool in jax.tree.leaves(pools):
-        widths[pool.dtype.name] = widths.get(pool.dtype.name, 0) + math.prod(pool.shape[1:])
+        widths[pool.dtype.name] = widths.get(pool.dtype.name, 0) + math.prod(meshes.own_shape(pool)[1:])
     return widths
 
 

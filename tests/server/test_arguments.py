@@ -136,6 +136,7 @@ def test_a_bad_file_is_named(serve, tmp_path, text, named):
         ("--headless", "--node-rank above 0"),
         ("--nnodes 2 -tp 3", "2 hosts cannot share equally"),
         ("--nnodes 2 -tp 2 --node-rank 2", "node_rank"),
+        ("--nnodes 2 -tp 2 --kv-cache-host-memory-bytes 9999", "cannot be used with --nnodes"),
         ("--master-port 5", "--master-port needs --nnodes"),
         ("--enforce-eager", "--enforce-eager is not supported: .*--compile-cache-dir"),
         ("--no-enable-chunked-prefill", "--max-num-batched-tokens"),
