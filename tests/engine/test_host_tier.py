@@ -116,7 +116,7 @@ def test_with_other_features(tiny_folder, options, params):
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_what_a_proposer_reads_travels_too(tiny_folder, method):
     config, prompt = {"model": str(tiny_folder)} if method == "draft_model" else {}, [300, 301, 302] * 16 + [300]
-    params = greedy(10, ignore_eos=True, logit_bias=dict.fromkeys(prompt, 14.0), logprobs=1)
+    params = greedy(10, ignore_eos=True, logit_bias=None if config else dict.fromkeys(prompt, 14.0), logprobs=1)
     with speculating(tiny_folder, TIERED, method=method, num_speculative_tokens=2, **config) as llm:
         before, after = there_and_back(llm, params, prompt)
     assert after.outputs == before.outputs and after.outputs[0].num_accepted_tokens > 0
