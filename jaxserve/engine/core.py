@@ -84,7 +84,7 @@ class Engine:
             fused.describe(runner.weights[0].outline, info.attention),
         )
         if host := self._state.host:
-            sizes = len(host.index.tags) * info.block_size, host.block_pages * info.block_size
+            sizes = len(host.pool.tags) * info.block_size, host.block_pages * info.block_size
             logger.info("The host keeps %d tokens more, in blocks of %d", *sizes)
         if any((config := runner.weights[0].outline.config).windows):
             why = "the model of speculative_config reads them" if config.widest_window else "some layers have none"
@@ -201,7 +201,7 @@ class Engine:
             draft_steps=self._drafts["draft_steps"],
             draft_tokens=self._drafts["draft_tokens"],
             accepted_tokens=self._drafts["accepted_tokens"],
-            total_host_pages=len(host.index.tags) if host else 0,
+            total_host_pages=len(host.pool.tags) if host else 0,
             cached_host_pages=host.num_cached if host else 0,
             stored_pages=host.num_stored if host else 0,
             loaded_pages=host.num_loaded if host else 0,

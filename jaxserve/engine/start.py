@@ -153,7 +153,8 @@ class _Outline:
         )
         self._reserved_bytes = shares.embedded_pages * encoders + adapter_bytes  # an adapter and blocks in transit
         if paging := self.runner.paging:
-            self.runner.attach(*self._page_shapes(1), options.block_size)
+            cache, pools = self._page_shapes(1)
+            self.runner.attach(cache, pools, options.block_size)
             self._reserved_bytes += paging.size(memory.size_of(self.runner.forward.travelling), self._wanted_length)
         self._budget = memory.Budget(
             options=options,

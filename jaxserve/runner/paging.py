@@ -33,7 +33,7 @@ class Block(NamedTuple):
     arrays: tuple[Shaped[Any, "block_pages width"], ...]  # a proposer's notes, if it has any, are last, in NumPy
 
     def is_ready(self) -> bool:
-        return all(array.is_ready() for array in self.arrays if isinstance(array, jax.Array))
+        return all(isinstance(array, np.ndarray) or array.is_ready() for array in self.arrays)
 
     def numpy(self) -> list[np.ndarray]:
         return [np.asarray(array) for array in self.arrays]

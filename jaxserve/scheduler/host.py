@@ -30,7 +30,7 @@ class Load(NamedTuple):
 
 
 class HostPool(NamedTuple):
-    index: PagePool  # for its keys alone. Page i is in block i // block_pages
+    pool: PagePool  # for its keys alone. Page i is in block i // block_pages
     used: Int64[np.ndarray, " blocks"]  # higher if used later; 0 if never
     offered: Bool[np.ndarray, " pages"]  # the device's pages that need no copy ahead of their eviction
     marks: Marks | None = None  # by block: the highest of its pages'
@@ -40,29 +40,29 @@ class HostPool(NamedTuple):
 
     @property
     def block_pages(self) -> int:
-        return len(self.index.tags) // len(self.used)
+        return len(self.pool.tags) // len(self.used)
 
     @property
     def num_cached(self) -> int:
-        return int(np.count_nonzero(self.index.tags))
+        return int(np.count_nonzero(self.pool.tags))
 
 
 def empty_pool(blocks: int, block_pages: int, device_pages: int) -> HostPool:
-    index = pages.empty_pool(blocks * block_pages)
-    return HostPool(index, frozen(np.zeros(blocks, np.int64)), frozen(np.zeros(device_pages, bool)))
+    pool = pages.empty_pool(blocks * block_pages)
+    return HostPool(pool, frozen(np.zeros(blocks, np.int64)), frozen(np.zeros(device_pages, bool)))
 
 
 def load(host: HostPool, found: Pages) -> tuple[HostPool, list[int]]:
     """Orders the blocks of these pages of the host, which are those of a prefix, in its order."""
     size, blocks = host.block_pages, list(dict.fromkeys((found // host.block_pages).tolist()))
-    loads = tuple(Load(block, host.index.keys[block * size : (block + 1) * size].tobytes()) for block in blocks)
+    loads = tuple(Load(block, host.pool.keys[block * size : (block + 1) * size].tobytes()) for block in blocks)
     used = _touched(host.used, np.array(blocks[::-1]))
     return host._replace(used=used, loads=host.loads + loads, num_loaded=host.num_loaded + len(found)), blocks
 
 
 def forget(host: HostPool, keys: bytes) -> HostPool:
-    found = pages.find_each(host.index, keys)
-    return host._replace(index=pages.forget(host.index, found[found >= 0]))
+    found = pages.find_each(host.pool, keys)
+    return host._replace(pool=pages.forget(host.pool, found[found >= 0]))
 
 
 def store(host: HostPool, pool: PagePool, room: int, busy: Collection[int]) -> tuple[HostPool, list[Store]]:
@@ -75,7 +75,7 @@ def store(host: HostPool, pool: PagePool, room: int, busy: Collection[int]) -> t
         host, lost = _absent(host._replace(offered=updated(host.offered, lost.pages, False)), lost, used=True)
     # What is left of a last block is filled with pages from any distance.
     spare = -len(lost.pages) % size
-    near = _unoffered(host, pool, pool.free[: min(len(host.index.tags) // 4, _MOST_AHEAD)])
+    near = _unoffered(host, pool, pool.free[: min(len(host.pool.tags) // 4, _MOST_AHEAD)])
     count = spare + max(min((len(near) - spare) // size, room - -(-len(lost.pages) // size)), 0) * size
     if count:
         ahead = (near if count <= len(near) else _unoffered(host, pool, pool.free))[:count]
@@ -91,7 +91,7 @@ def _unoffered(host: HostPool, pool: PagePool, free: np.ndarray) -> Pages:
 
 def _absent(host: HostPool, listed: Listed, *, used: bool) -> tuple[HostPool, Listed]:
     """Those that the host lacks. With `used`, the blocks of the others count as new, and gain their priorities."""
-    found = pages.find_each(host.index, listed.keys.tobytes())
+    found = pages.find_each(host.pool, listed.keys.tobytes())
     if used and (there := found >= 0).any():
         blocks, marks = found[there] // host.block_pages, listed.marks[there]
         host = host._replace(used=_touched(host.used, blocks))
@@ -104,7 +104,7 @@ def _place(host: HostPool, listed: Listed, busy: Collection[int]) -> tuple[HostP
     """Each block replaces the oldest of the lowest priority, unless that is higher than its own."""
     listed = listed.take(np.sort(np.unique(listed.keys, return_index=True)[1]))  # prompts side by side leave copies
     size, stores = host.block_pages, list[Store]()
-    keys, tags = host.index.keys.copy(), host.index.tags.copy()
+    keys, tags = host.pool.keys.copy(), host.pool.tags.copy()
     for start in range(0, len(listed.pages), size):
         part = listed.take(slice(start, start + size))
         priorities = np.where(host.used == 0, -1, _marks(host)[:, 0])
@@ -117,8 +117,8 @@ def _place(host: HostPool, listed: Listed, busy: Collection[int]) -> tuple[HostP
         keys[own], tags[own] = bytes(KEY_BYTES), 0
         keys[own][:count], tags[own][:count] = part.keys, pages.tags_of(part.keys.tobytes())
         stores.append(Store(block, frozen(part.pages)))
-    index = host.index._replace(keys=frozen(keys), tags=frozen(tags))
-    return host._replace(index=index, num_stored=host.num_stored + sum(len(each.pages) for each in stores)), stores
+    pool = host.pool._replace(keys=frozen(keys), tags=frozen(tags))
+    return host._replace(pool=pool, num_stored=host.num_stored + sum(len(each.pages) for each in stores)), stores
 
 
 def _marks(host: HostPool) -> Marks:

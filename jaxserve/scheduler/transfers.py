@@ -107,9 +107,9 @@ def fetch(draft: Draft, name: str, keys: bytes, hits: int) -> bool:
     if len(keys) // KEY_BYTES < hits + draft.host.block_pages:
         return False
     following = keys[hits * KEY_BYTES : (hits + 1) * KEY_BYTES]
-    if not (draft.limits.window or len(pages.lookup(draft.host.index, following, np.zeros(0, PAGE)))):
+    if not (draft.limits.window or len(pages.lookup(draft.host.pool, following, np.zeros(0, PAGE)))):
         return False  # as for most prompts, and far quicker than what follows
-    found, hosted = pages.find_each(draft.pool, keys), pages.find_each(draft.host.index, keys)
+    found, hosted = pages.find_each(draft.pool, keys), pages.find_each(draft.host.pool, keys)
     count = window.longest(draft.limits, (found >= 0) | (hosted >= 0))
     if count < hits + draft.host.block_pages:
         return False
