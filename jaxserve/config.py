@@ -107,7 +107,7 @@ class EngineOptions:
                 "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True
             ),
             "block_size": checks.integer("block_size", self.block_size, 1),
-            "sink_token_length": checks.integer("sink_token_length", self.sink_token_length, 0),
+            "sink_token_length": checks.integer("sink_token_length", self.sink_token_length, 0, 2**30),
             "kv_cache_host_memory_bytes": checks.integer(
                 "kv_cache_host_memory_bytes", self.kv_cache_host_memory_bytes, 0, 2**63 - 1
             ),

@@ -34,6 +34,7 @@ def outline(folder):
     ("name", "options", "words"),
     [
         ("llama", {"sink_token_length": 4}, "sink_token_length needs max_attention_window_size"),
+        ("llama", {"sink_token_length": 2**30 + 1, "max_attention_window_size": 4}, "sink_token_length must be"),
         ("llama", {"max_num_images": 1}, "max_num_images needs a model that takes images"),
         ("t5", {"max_num_images": 1}, "max_num_images needs a model that takes images"),
         ("llama", {"cross_kv_cache_fraction": 0.5}, "needs an encoder-decoder model"),
