@@ -61,7 +61,7 @@ class AdapterSlots:
                 self._resident[slot] = digest
 
     def inputs(self, fields: Fields) -> dict[str, Any]:
-        slots = np.full(len(fields.tokens), -1, np.int32)
+        slots: Any = np.full(len(fields.tokens), -1, np.int32)
         slots[: fields.query_starts[-1]] = np.repeat(self._by_row[fields.rows], np.diff(fields.query_starts))
         return {"adapters": lora.Adapters(tuple(self._layers), slots, Run(self._slots.rank))}
 
