@@ -279,7 +279,7 @@ class Draft:
     def freeze(self) -> State:
         rows = self.jobs, self.names, self.outputs, tuple(self.tables), self._recent, frozen(self._table)
         counts = self.num_arrivals, self.num_plans, self.last_committed, self.num_preemptions
-        rare = self.groups, self.forks, self.slots, self.media, self.host, self.inbound, self.pins
+        rare: Any = self.groups, self.forks, self.slots, self.media, self.host, self.inbound, self.pins
         return State(self.limits, self.pool, self.waiting, *rows, *counts, *rare)
 
     def job(self, row: int) -> Job:
