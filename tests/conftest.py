@@ -10,6 +10,7 @@ from hypothesis import settings
 
 # Tests start engines and servers side by side, so no process may claim the card for itself.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for tests/parallel
 
 # A shell starts a background job with Ctrl-C ignored, and every process that a test interrupts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

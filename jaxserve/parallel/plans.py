@@ -85,7 +85,7 @@ def lead(runner: Runner, send: Callable[[bytes], None]) -> None:
     def consider(plan: Plan) -> Consider:
         nonlocal considered
         considered = dataclasses.replace(plan, admitted=tuple(map(_seeded, plan.admitted)))
-        return Consider(dataclasses.replace(plan, admitted=tuple(map(_unguided, considered.admitted))))
+        return Consider(dataclasses.replace(plan, admitted=tuple(map(_packed, considered.admitted))))
 
     def launch(plan: Plan, own: Callable[[Plan], Launched] = runner.launch) -> Launched:
         assert plan.number == considered.number
@@ -138,10 +138,11 @@ def _seeded(admission: Admission) -> Admission:
     return admission._replace(request=dataclasses.replace(request, params=params))
 
 
-def _unguided(admission: Admission) -> Admission:
-    """A compiled grammar cannot travel, but its text does."""
+def _packed(admission: Admission) -> Admission:
+    """A compiled grammar cannot travel, but its text does. A medium's data goes once, with the plan that encodes it."""
     values = {field.name: getattr(admission.request, field.name) for field in dataclasses.fields(Request)}
-    return admission._replace(request=Request(**values))
+    media = tuple(each._replace(medium=msgspec.structs.replace(each.medium, data=b"")) for each in admission.media)
+    return admission._replace(request=Request(**values | {"media": ()}), media=media)
 
 
 def _guided(admissions: Sequence[Admission], grammars: Grammars) -> tuple[Admission, ...]:
