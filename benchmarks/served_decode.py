@@ -144,8 +144,11 @@ def window(streams: list[Arrivals], skipped: int, timed: int) -> tuple[float, fl
     return start, end
 
 
-def measure(address: str, count: int, context: int, timed: int, timeout: float, adapters: int) -> tuple[float, float]:
-    """The mean time per token and the 99th percentile of the gaps between a stream's messages, in ms."""
+def measure(address: str, count: int, context: int, timed: int, timeout: float, adapters: int) -> tuple[float, ...]:
+    """The mean time per token and the 99th percentile of the gaps between a stream's messages, in ms.
+
+    Then the tokens a second from the first token to the last, while the other prompts are read too.
+    """
     info = server_info(address)
     # The first stream decodes while the later prompts are read, so it is ahead of the mean by half of those steps,
     # and the last is as far behind. The margin covers that on both sides of the window.
@@ -178,7 +181,8 @@ def measure(address: str, count: int, context: int, timed: int, timeout: float, 
 
     start, end = window(streams, margin, timed)
     gaps = np.concatenate([np.diff([at for at, _ in stream if start <= at <= end]) for stream in streams])
-    return (end - start) / timed * 1e3, float(np.percentile(gaps, 99)) * 1e3
+    overall = count * max_tokens / (max(stream[-1][0] for stream in streams) - min(stream[0][0] for stream in streams))
+    return (end - start) / timed * 1e3, float(np.percentile(gaps, 99)) * 1e3, overall
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -220,15 +224,15 @@ def run(args: argparse.Namespace, serve_arguments: list[str]) -> None:
         text = "token ids alone" if "--skip-tokenizer-init" in serve_arguments else "text"
         print(f"card: {info.device}\nkernel path: {info.attention}\nstart-up: {start_up:.1f} s")
         print(f"{info.dtype}, {text}, {args.tokens} tokens a stream at a mean context of {args.context}")
-        print("streams  ms/token  p99 gap ms  tokens/s  peer ms  speed", flush=True)
+        print("streams  ms/token  p99 gap ms  tokens/s  with prompts  peer ms  speed", flush=True)
         for count in args.streams:
             try:
-                ms, gap = measure(address, count, args.context, args.tokens, args.timeout, args.adapters)
+                ms, gap, overall = measure(address, count, args.context, args.tokens, args.timeout, args.adapters)
             except BenchmarkError as error:  # the other rows are still worth having
                 faults.append(str(error))
                 continue
             against = f"{peer[count]:8.3f} {peer[count] / ms:6.3f}" if count in peer else f"{'-':>8} {'-':>6}"
-            print(f"{count:7} {ms:9.3f} {gap:11.2f} {count / ms * 1e3:9.0f} {against}", flush=True)
+            print(f"{count:7} {ms:9.3f} {gap:11.2f} {count / ms * 1e3:9.0f} {overall:13.0f} {against}", flush=True)
         with contextlib.suppress(*[grpc.RpcError] if faults else []):  # a server that died has said why
             stats = server_info(address).stats
             print(f"compiles since ready: {stats.compiles_since_ready}\npreemptions: {stats.preemptions}", flush=True)
