@@ -55,7 +55,8 @@ class _SeeingGathering(_Gathering, SeeingLlama):
 
 def as_shard(model: Llama, config: ModelConfig) -> Llama:
     """Changes a model that has just been built from split weights. It can then be called under `shard_map` alone."""
-    model.__class__ = {Llama: _Gathering, SeeingLlama: _SeeingGathering}[type(model)]
+    kinds: dict[type, type[Llama]] = {Llama: _Gathering, SeeingLlama: _SeeingGathering}
+    model.__class__ = kinds[type(model)]
     model.config = config
     for layer in model.layers:
         layer.config = config

@@ -146,13 +146,14 @@ def on_each(mesh: Mesh, function: Callable[..., Any], shapes: Any, *, own_result
 
     @functools.wraps(function)
     def on_all(variant: Any, *arguments: Any) -> Any:
+        structure: Any = None
+
         def on_one(*shards: Any) -> tuple[dict[int, Any], dict[int, Any]]:
             nonlocal structure
             results, structure = jax.tree.flatten(function(variant, *shards), is_leaf=_is_cache)
             caches = {at: result for at, result in enumerate(results) if _is_cache(result)}
             return caches, {at: result for at, result in enumerate(results) if at not in caches}
 
-        structure: Any = None
         # The kernels do not say which of their results vary between devices.
         caches, rest = jax.shard_map(on_one, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(
             *arguments

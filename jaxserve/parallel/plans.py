@@ -142,7 +142,8 @@ def _packed(admission: Admission) -> Admission:
     """A compiled grammar cannot travel, but its text does. A medium's data goes once, with the plan that encodes it."""
     values = {field.name: getattr(admission.request, field.name) for field in dataclasses.fields(Request)}
     media = tuple(each._replace(medium=msgspec.structs.replace(each.medium, data=b"")) for each in admission.media)
-    return admission._replace(request=Request(**values | {"media": ()}), media=media)
+    values["media"] = ()
+    return admission._replace(request=Request(**values), media=media)
 
 
 def _guided(admissions: Sequence[Admission], grammars: Grammars) -> tuple[Admission, ...]:

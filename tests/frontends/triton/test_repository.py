@@ -49,6 +49,21 @@ def planned(path, model=None, **given):
     return startup
 
 
+@pytest.mark.parametrize(
+    ("ids", "flags", "size", "devices"),
+    [
+        ("0,1;2,3", {}, 2, (0, 1)),
+        ("4;5", {}, None, (4,)),
+        ("4,5", {"tensor_parallel_size": 1}, 1, (4,)),
+        ("4,5", {"gpu_device_ids": "1"}, None, ()),
+    ],
+)
+def test_the_first_instances_cards_are_one_replica(tmp_path, ids, flags, size, devices):
+    startup = planned(write_repository(tmp_path, "/weights", gpu_device_ids=ids), **flags)
+    assert (startup.options.get("tensor_parallel_size"), startup.devices) == (size, devices)
+    assert any("several instances" in note for note in startup.notes) == (";" in ids)
+
+
 def test_the_engine_takes_the_repositorys_settings(tmp_path):
     parameters = {"batch_scheduler_policy": "MAX_UTILIZATION", "enable_kv_cache_reuse": "True", "max_beam_width": 2}
     parameters |= {
