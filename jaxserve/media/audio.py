@@ -13,7 +13,7 @@ from jaxtyping import Float, Float32
 
 from jaxserve import checks
 from jaxserve.errors import InvalidInputError
-from jaxserve.media import mp3
+from jaxserve.media import mp3, wav
 
 type Audio = bytes | tuple[Any, int] | np.ndarray
 type Samples = Float32[np.ndarray, " samples"]
@@ -143,6 +143,7 @@ def _file_blocks(data: bytes) -> Iterator[tuple[Float[np.ndarray, "frames channe
         raise InvalidInputError("audio is empty: the file has no bytes")
     if len(data) > MAX_BYTES:
         raise InvalidInputError(f"audio is too large: it has {len(data)} bytes, and may have {MAX_BYTES}")
+    size, data = len(data), wav.with_true_size(mp3.untagged(data))
     with _opened(io.BytesIO(data)) as file:
         kind, rate, stated = file.format, file.samplerate, file.frames if file.frames < _UNKNOWN_FRAMES else 0
         if kind not in _FORMATS:
@@ -153,7 +154,7 @@ def _file_blocks(data: bytes) -> Iterator[tuple[Float[np.ndarray, "frames channe
         raise InvalidInputError(f"audio is cut short: its header states {sizes[1]} bytes, and it has {sizes[2]}")
     if kind == "OGG" and data.count(b"OggS\0\2") > 1:  # a page that starts a stream
         raise InvalidInputError("audio has several Ogg streams. Convert it to one")
-    frames, endless = 0, mp3.endless(data, rate) if kind == "MP3" else None
+    frames, endless = 0, mp3.endless(data, rate, size) if kind == "MP3" else None
     with _opened(source := io.BytesIO(endless or data)) as file:
         try:
             while len(block := file.read(_BLOCK, "float32", always_2d=True)):

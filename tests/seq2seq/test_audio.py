@@ -1,5 +1,7 @@
 """Recordings as people have them, and as they should not be."""
 
+import struct
+
 import numpy as np
 import pytest
 from transformers import WhisperFeatureExtractor
@@ -68,8 +70,44 @@ def test_an_mp3_that_states_no_length_is_read_whole():
         assert 10 <= len(decoded(one)) / RATE < 10.2
 
 
-def test_mp3s_that_were_joined_are_read_whole():
-    assert 3 <= len(decoded(encoded(sound(1), kind="MP3") * 2)) / RATE < 3.3
+def ape_tag(items, *, header):
+    def end(flags):
+        return b"APETAGEX" + struct.pack("<4I8x", 2000, len(items) + 32, 1, flags << 29)
+
+    return end(5) * header + items + end(4 * header)
+
+
+ID3 = b"ID3\x03\0\0\0\0\0\x0a" + bytes(10)
+COVER = np.random.RandomState(0).bytes(9000)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b"", b""),
+        (b"", bytes(100)),
+        (ID3 + bytes(100), b"TAG" + bytes(125)),
+        (ID3, ape_tag(COVER, header=True) + b"TAG" + bytes(125)),
+        (b"", ape_tag(COVER, header=False)),
+    ],
+    ids=["bare", "padded", "padded ID3", "APEv2", "APEv1"],
+)
+def test_mp3s_are_read_whole_whatever_their_tags_and_when_joined(before, after):
+    plain = encoded(sound(1), kind="MP3")
+    np.testing.assert_array_equal(decoded(before + plain + after), decoded(plain))
+    assert 3 <= len(decoded((before + plain + after) * 2)) / RATE < 3.3
+
+
+@pytest.mark.parametrize("stated", [0, 2 * RATE])
+def test_a_wav_whose_recorder_was_cut_off_is_read_whole(stated):
+    wav = bytearray(whole := encoded(sound(1, 3)))
+    wav[4:8], wav[40:44] = struct.pack("<I", 36 + stated), struct.pack("<I", stated)
+    np.testing.assert_array_equal(decoded(wav), decoded(whole))
+
+
+@pytest.mark.parametrize("tag", [b"id3 " + struct.pack("<I", 9000) + COVER, ID3 + COVER], ids=["chunk", "bare"])
+def test_a_tag_after_a_wav_is_no_sound(tag):
+    np.testing.assert_array_equal(decoded(encoded(sound(1)) + tag), decoded(encoded(sound(1))))
 
 
 def claiming(frames):
