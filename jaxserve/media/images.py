@@ -3,11 +3,11 @@
 import base64
 import contextlib
 import io
+import itertools
 import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
@@ -21,6 +21,7 @@ MAX_IMAGE_BYTES = 32 << 20
 MAX_IMAGE_PIXELS = 1 << 26
 MAX_IMAGE_SIDE = 1 << 16  # resizing takes 50 bytes for each pixel of a side
 _MAX_SCANNED_PIXELS = 64 * MAX_IMAGE_PIXELS  # each scan of a progressive JPEG, however short, visits the whole image
+_SCAN = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e]")  # with its length, or a phone's appended video would count too
 
 # By a file's first bytes. `Image.open` would also try formats that are not ours, and warn of sizes that we refuse.
 _READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
@@ -49,6 +50,7 @@ _TURNS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_ESCAPES = {form % code: bytes([code]) for code in b"+/= \t\r\n" for form in (b"%%%02X", b"%%%02x")}
 _callers_images = threading.Lock()  # one that is not loaded yet may be in several requests, and has one open file
 
 
@@ -73,7 +75,12 @@ def from_data_url(field: str, url: str) -> bytes:
     if not (comma and re.fullmatch(r"data:.*;base64", head, re.IGNORECASE)):
         checks.refuse(field, "a URL of the form data:image/png;base64,...", url)
     try:
-        plain = unquote_to_bytes(data).translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+        plain = data.encode()
+        for escape, character in (
+            _ESCAPES.items() if b"%" in plain else ()
+        ):  # `unquote` would take a step of Python for each %
+            plain = plain.replace(escape, character)
+        plain = plain.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
         return base64.b64decode(plain + b"=" * (-len(plain) % 4), validate=True)
     except ValueError as error:
         raise InvalidInputError(f"{field} is not valid base64 ({error})") from error
@@ -126,13 +133,17 @@ def _opened(field: str, source: bytes | bytearray | memoryview) -> Image.Image:
         if re.match(start, data, re.DOTALL):
             image = reader(io.BytesIO(data))
             check_size(field, *image.size)
-            if image.format == "JPEG" and data.count(b"\xff\xda") * image.width * image.height > _MAX_SCANNED_PIXELS:
+            if image.format == "JPEG" and _has_scans(data, _MAX_SCANNED_PIXELS // (image.width * image.height) + 1):
                 raise InvalidInputError(f"{field} has too many scans for a JPEG of its size. Save it again.")
             return image
     found = next((name for start, name in _OTHER_FORMATS.items() if re.match(start, data[:512], re.DOTALL)), None)
     raise InvalidInputError(
         f"{field} must be a PNG, JPEG or WebP file, got {found or f'{len(data)} bytes that start with {data[:8]!r}'}"
     )
+
+
+def _has_scans(data: bytes, count: int) -> bool:
+    return any(itertools.islice(_SCAN.finditer(data), count - 1, None))
 
 
 def _from_array(field: str, source: Any) -> Image.Image:

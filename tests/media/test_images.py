@@ -79,6 +79,15 @@ def test_a_jpeg_has_its_colours(mode, kind, progressive):
     assert np.abs(read(data) - PIXELS).max() <= 4
 
 
+def test_a_video_after_a_jpeg_is_not_taken_for_scans(monkeypatch):
+    """A phone's motion photo."""
+    monkeypatch.setattr("jaxserve.media.images._MAX_SCANNED_PIXELS", 4 * 24 * 16)
+    still = saved(PICTURE, "JPEG")
+    np.testing.assert_array_equal(read(still + np.random.RandomState(0).bytes(1 << 20)), read(still))
+    with pytest.raises(InvalidInputError, match="too many scans"):
+        read(saved(PICTURE, "JPEG", progressive=True))
+
+
 def test_what_is_transparent_is_white():
     alpha = PIXELS[..., 1:2]
     for colour, kind in ((PIXELS, "PNG"), (PIXELS, "WEBP"), (GREY[..., None], "PNG")):
@@ -124,7 +133,7 @@ def test_threads_may_share_an_image_that_is_not_loaded():
         (b"\x89PNG", "cut off"),
         (claiming(9000, 9000), "9000 x 9000 pixels"),
         (claiming(2**31 - 1, 1), "65536 on a side"),
-        (saved(Image.new("L", (1024, 1024)), "JPEG") + b"\xff\xda" * 5000, "too many scans"),
+        (saved(Image.new("L", (1024, 1024)), "JPEG") + b"\xff\xda\0\x08" * 5000, "too many scans"),
         (np.broadcast_to(np.uint8(0), (9000, 9000, 3)), "9000 x 9000 pixels"),
         (np.zeros((0, 4, 3), np.uint8), "4 x 0 pixels"),
         (PIXELS / 255, "must be uint8"),
