@@ -59,7 +59,7 @@ def benchmark(options: EngineOptions, path: Path) -> None:
 def setup_of(engine: "Engine", options: EngineOptions) -> Setup:
     if engine.info.encoder and engine.info.encoder.cross:
         raise InvalidInputError("`jaxserve simulate` has no model of an encoder-decoder, so it cannot be fitted")
-    runner, known = engine._live_runner(), vars(options) | vars(engine.info)
+    runner, known = engine.runner, vars(options) | vars(engine.info)
     described = profile.Engine(**{name: known[name] for name in profile.Engine.__struct_fields__})
     return Setup(described, runner._token_buckets.sizes, runner._sample_buckets.sizes)
 

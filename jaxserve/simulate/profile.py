@@ -70,7 +70,7 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`docs/scaling.md` says what each cost is."""
+    """`docs/benchmarking.md` says what each cost is."""
 
     format_version: int = FORMAT_VERSION
     jaxserve_version: str = __version__
