@@ -51,9 +51,12 @@ class Member:
 
 
 def prompt_of(message: pb.Request, info: EngineInfo, tokenizer: Tokenizer) -> prompts.Prompt:
-    """An image's type is read from its bytes, since the router passes on whatever label its client gave."""
-    chunks = message.input_chunks.chunks or [pb.InputChunk(text=message.inputs)]
-    images.check_count(info, len(files := [chunk.image.data for chunk in chunks if chunk.HasField("image")]))
+    """An image's type is read from its bytes, since the router passes on whatever label its client gave.
+
+    An image has no text, so a text model passes over it, as TGI's own shard does.
+    """
+    chunks, sees = message.input_chunks.chunks or [pb.InputChunk(text=message.inputs)], prompts.takes_images(info)
+    images.check_count(info, len(files := [chunk.image.data for chunk in chunks if sees and chunk.HasField("image")]))
     mark = images.placeholder(info, tokenizer) if files else ""
     text = "".join(mark if chunk.HasField("image") else chunk.text for chunk in chunks)
     if prompts.split_links(info, tokenizer, text)[1]:

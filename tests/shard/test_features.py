@@ -14,8 +14,11 @@ from jaxserve.params import SamplingParams
 from jaxserve.request import Media, Request
 from jaxserve.scheduler.plan import Sampled
 from jaxserve.shard import generate_pb2 as pb
+from jaxserve.shard.requests import prompt_of
 from jaxserve.shard.rows import Rows
 from jaxserve.shard.service import Service
+from jaxserve.text.tokenizer import load_tokenizer
+from tests.checkpoints import write_tokenizer
 from tests.frontends.features.files import data_url, png
 from tests.references import adapters, load_reference, vision
 from tests.seq2seq.checkpoints import write_t5, write_whisper
@@ -141,6 +144,15 @@ def with_images(text, images, **fields):
         if image:
             message.input_chunks.chunks.add(image=pb.Image(data=png(image), mimetype="image/jpeg"))
     return message
+
+
+def test_a_text_model_passes_over_images_and_one_with_images_off_refuses_them(tmp_path):
+    tokenizer, message = load_tokenizer(write_tokenizer(tmp_path)), with_images("the<image> water", [picture(0, 3, 3)])
+    sizes = dict.fromkeys(("model", "dtype", "device", "attention"), "") | SIZES | {"eos_token_ids": ()}
+    assert prompt_of(message, EngineInfo(**sizes), tokenizer).lead == tokenizer.encode("the water")
+    tower = EncoderInfo(kind="llava", cross=False, dtype="", shape=(), length=24)
+    with pytest.raises(InvalidInputError, match="max_num_images is 0"):
+        prompt_of(message, EngineInfo(**sizes, encoder=tower), tokenizer)
 
 
 @pytest.mark.slow
