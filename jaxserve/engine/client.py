@@ -9,6 +9,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -58,7 +59,9 @@ if TYPE_CHECKING:
     from jaxserve.metrics.recorder import Recorder
 
 MAX_BUFFERED_TOKENS = 4096  # how far a stream's reader may fall behind
+FILES = object()  # for `EngineClient.prepare`: the source of work that decodes images or audio
 _INLINE_LENGTH = 2048  # characters or ids that take about a millisecond
+_DECODERS = 4  # threads. The largest image takes about 1 GB and a few seconds, however small its file is
 
 
 async def off_loop_if_long[T](work: Callable[[], T], source: object) -> T:
@@ -67,7 +70,9 @@ async def off_loop_if_long[T](work: Callable[[], T], source: object) -> T:
 
 
 def _texts(prompt: object, params: SamplingParams) -> object:
-    """All that checking a request will tokenise, or anything long if it has media to decode or a grammar to try."""
+    """All that checking a request will tokenise, or anything long if it has media to hash or a grammar to try."""
+    if intake.has_files(prompt):
+        return FILES
     if intake.has_media(prompt) or (isinstance(params, SamplingParams) and guide_field(params)):
         return range(_INLINE_LENGTH + 1)
     words = [*(getattr(params, "bad_words", None) or ()), *(getattr(params, "dry_sequence_breakers", None) or ())]
@@ -224,6 +229,7 @@ class EngineClient:
         self._adapters = info.adapters
         self._unread: set[Stream] = set()  # ended in the engine, but their tokens are still held here
         self._preparing = 0
+        self._decoders = ThreadPoolExecutor(_DECODERS, "jaxserve-media")  # so that no text waits behind files
         self._on_cancel: Callable[[str], None] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stopped: str | None = None  # the reason
@@ -285,6 +291,8 @@ class EngineClient:
             raise OverloadedError(queue_is_full(self.max_queued_requests))
         self._preparing += 1
         try:
+            if source is FILES:
+                return await asyncio.get_running_loop().run_in_executor(self._decoders, work)
             return await off_loop_if_long(work, source)
         finally:
             self._preparing -= 1

@@ -116,11 +116,22 @@ def expanded(info: EngineInfo, tokenizer: Tokenizer | None, prompt: Prompt, para
 def has_media(source: object) -> bool:
     """Whether a prompt or a conversation has anything but text, which takes long to check however short it is."""
     if isinstance(source, Mapping):
-        inner = source.get("encoder_prompt")
-        prompts = (source, inner) if isinstance(inner, Mapping) else (source,)
-        return any(prompt.get(key) is not None for prompt in prompts for key in _MEDIA_KEYS)
+        return any(prompt.get(key) is not None for prompt in _sides(source) for key in _MEDIA_KEYS)
     is_chat = isinstance(source, Sequence) and len(source) > 0 and isinstance(source[0], Mapping)
     return is_chat and any(chat.image_parts(cast(Sequence[Any], source)))
+
+
+def has_files(source: object) -> bool:
+    """Whether any of its media are still to be decoded. Decoded ones are large, and must not wait behind those."""
+    if not isinstance(source, Mapping):
+        return has_media(source)
+    found = [data for side in _sides(source) if isinstance(data := side.get("multi_modal_data"), Mapping)]
+    firsts = [one for data in found for some in data.values() for one in (some[:1] if type(some) is list else [some])]
+    return not all(isinstance(one, Tiled | Media) for one in firsts)
+
+
+def _sides(prompt: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [side for side in (prompt, prompt.get("encoder_prompt")) if isinstance(side, Mapping)]
 
 
 def text_limit(info: EngineInfo, params: object) -> int | None:

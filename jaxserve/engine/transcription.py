@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from jaxserve import checks
 from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
-from jaxserve.engine.client import EngineClient, Stream
+from jaxserve.engine.client import FILES, EngineClient, Stream
 from jaxserve.engine.progress import Progress
-from jaxserve.errors import GenerationError, InvalidInputError
+from jaxserve.errors import GenerationError, InvalidInputError, OverloadedError
 from jaxserve.media import audio
 from jaxserve.media.whisper import TIMESTAMPS, Whisper
 from jaxserve.params import SamplingParams
@@ -29,7 +29,7 @@ SIDE_BY_SIDE = 16  # pieces of one recording that a shared engine is given at on
 MAX_PROMPT_LENGTH = 1 << 16  # characters
 
 _GREEDY = SamplingParams(temperature=0, max_tokens=None)
-_LONG = range(1 << 30)  # for `EngineClient.prepare`: work that needs a thread
+_RETRY_SECONDS = 0.1
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 
 
@@ -164,9 +164,15 @@ class Job:
         return self.result()
 
     async def follow(self, client: EngineClient, **options: Any) -> AsyncGenerator[str]:
-        """Runs on a shared engine, and gives the text as it comes, in order. The options are `client.open`'s."""
+        """Runs on a shared engine, and gives the text as it comes, in order. The options are `client.open`'s.
+
+        A full queue refuses only its start. After that it waits for room, or all its work would be lost.
+        """
         running: deque[tuple[Piece, Stream]] = deque()
         room = min(SIDE_BY_SIDE, max(self._info.max_num_seqs // 2, 1))
+        ahead: Piece | None = None  # decoded, and follows all that run
+        again: Piece | None = None  # goes before them
+        may_wait = False  # some pieces are done, and none has given a part of its text
 
         async def begin(piece: Piece) -> tuple[Piece, Stream]:
             if self.needs_language:
@@ -176,19 +182,37 @@ class Job:
             self.progress.append(stream.progress)
             return piece, stream
 
+        async def fill() -> None:
+            nonlocal ahead, again
+            if again:
+                running.appendleft(await begin(again))
+                again = None
+            try:
+                decode = partial(next, self.pieces, None)
+                while len(running) < room and (ahead := ahead or await client.prepare(decode, FILES)):
+                    running.append(await begin(ahead))
+                    ahead = None
+            except OverloadedError:
+                if not running:  # else reading those makes room
+                    raise
+
         try:
             while True:
-                while len(running) < room and (piece := await client.prepare(partial(next, self.pieces, None), _LONG)):
-                    running.append(await begin(piece))
-                if not running:
-                    return
-                (piece, stream), results = running[0], []
-                async for result in stream:
-                    results.append(result)
-                    yield _TIMESTAMP.sub("", result.outputs[0].text)
-                running.popleft()[1].close()
-                if rest := await asyncio.to_thread(self.add, piece, results):
-                    running.appendleft(await begin(rest))
+                try:
+                    await fill()
+                    if not running:
+                        return
+                    (again, stream), results = running.popleft(), []
+                    with stream:
+                        async for result in stream:
+                            may_wait = False
+                            results.append(result)
+                            yield _TIMESTAMP.sub("", result.outputs[0].text)
+                    again, may_wait = await asyncio.to_thread(self.add, again, results), True
+                except OverloadedError:
+                    if not may_wait:
+                        raise
+                    await asyncio.sleep(_RETRY_SECONDS)
         finally:
             for _, stream in running:
                 stream.close()
@@ -230,7 +254,7 @@ class Job:
 
 
 async def prepare(client: EngineClient, recording: audio.Audio, params: SamplingParams | None, **options: Any) -> Job:
-    return await client.prepare(partial(Job, client.info, client.tokenizer, recording, params, **options), _LONG)
+    return await client.prepare(partial(Job, client.info, client.tokenizer, recording, params, **options), FILES)
 
 
 async def transcribe(

@@ -12,10 +12,10 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from jaxserve import __version__, checks
 from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
-from jaxserve.engine.client import MAX_BUFFERED_TOKENS, EngineClient, Stream, off_loop_if_long
+from jaxserve.engine.client import FILES, MAX_BUFFERED_TOKENS, EngineClient, Stream, off_loop_if_long
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.http import HttpServer
-from jaxserve.frontends.limits import LONG, MAX_DETOKENIZE_IDS, MAX_MESSAGES
+from jaxserve.frontends.limits import MAX_DETOKENIZE_IDS, MAX_MESSAGES
 from jaxserve.frontends.rpc import Context, Method, RpcServer
 from jaxserve.frontends.serving import Serving
 from jaxserve.media import images
@@ -111,7 +111,7 @@ class _Service:
         if files:
             prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": files}}
             expand = partial(intake.expanded, self._client.info, tokenizer, prompt)
-            ids = (await self._client.prepare(expand, LONG))["prompt_token_ids"]
+            ids = (await self._client.prepare(expand, FILES))["prompt_token_ids"]
         return pb.TokenizeResponse(token_ids=ids)
 
     async def _detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:

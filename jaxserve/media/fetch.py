@@ -19,6 +19,7 @@ MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 8192  # but for a data URL
 
 _MOST_FETCHING = 32  # requests at a time: each is short, and may bring in `max_bytes`
+_MOST_OPEN = 8  # of one request's URLs at a time: a batch of Triton's may have hundreds
 
 
 class Fetcher:
@@ -37,11 +38,11 @@ class Fetcher:
         budget = _Budget(self._max_bytes)
         if all(isinstance(source, str) for source in sources.values()):
             return [await self._load(field, source, budget) for field, source in sources.items()]
-        deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
+        deadline, turns = asyncio.get_running_loop().time() + FETCH_SECONDS, asyncio.Semaphore(_MOST_OPEN)
 
         async def load(field: str) -> bytes:
             try:
-                async with asyncio.timeout_at(deadline):
+                async with asyncio.timeout_at(deadline), turns:
                     return await self._load(field, sources[field], budget)
             except TimeoutError:
                 raise InvalidInputError(f"{field} could not be fetched in {FETCH_SECONDS:g} s") from None

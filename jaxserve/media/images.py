@@ -50,6 +50,7 @@ _TURNS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Replaced in bulk, since `unquote` takes a step of Python for each %.
 _ESCAPES = {form % code: bytes([code]) for code in b"+/= \t\r\n" for form in (b"%%%02X", b"%%%02x")}
 _callers_images = threading.Lock()  # one that is not loaded yet may be in several requests, and has one open file
 
@@ -76,9 +77,7 @@ def from_data_url(field: str, url: str) -> bytes:
         checks.refuse(field, "a URL of the form data:image/png;base64,...", url)
     try:
         plain = data.encode()
-        for escape, character in (
-            _ESCAPES.items() if b"%" in plain else ()
-        ):  # `unquote` would take a step of Python for each %
+        for escape, character in _ESCAPES.items() if "%" in data else ():
             plain = plain.replace(escape, character)
         plain = plain.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
         return base64.b64decode(plain + b"=" * (-len(plain) % 4), validate=True)

@@ -110,6 +110,22 @@ def test_a_host_that_fails_is_the_requests_fault(host, monkeypatch):
         fetched(f"{host.url}/stalled", domains=[host.domain])
 
 
+def test_a_request_has_few_connections_at_a_time(host, monkeypatch):
+    counts, download = [0], Fetcher._download
+
+    async def counted(*given):
+        counts.append(counts[-1] + 1)
+        data = await download(*given)
+        counts.append(counts[-1] - 1)
+        return data
+
+    monkeypatch.setattr(Fetcher, "_download", counted)
+    monkeypatch.setattr(fetch, "_MOST_OPEN", 2)
+    urls = [f"{host.url}/file/{size}" for size in range(5)]
+    assert fetched(*urls, domains=[host.domain]) == [b"x" * size for size in range(5)]
+    assert max(counts) == 2
+
+
 def test_the_limit_of_bytes_is_for_all_together(host, folder):
     (folder / "a").write_bytes(bytes(400))
     allowed = {"domains": [host.domain], "folder": folder}

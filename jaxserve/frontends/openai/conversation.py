@@ -5,10 +5,11 @@ from typing import Any
 
 from jaxserve import checks
 from jaxserve.engine import intake
+from jaxserve.engine.client import FILES
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.bodies import decode
 from jaxserve.frontends.errors import MalformedError
-from jaxserve.frontends.limits import LONG, MAX_MESSAGES
+from jaxserve.frontends.limits import MAX_MESSAGES
 from jaxserve.frontends.openai.bodies import Conversation, Tool, converted, without_nulls
 from jaxserve.frontends.openai.service import Service
 from jaxserve.media import images
@@ -56,7 +57,7 @@ async def with_images(service: Service, ids: list[int], urls: dict[str, str]) ->
     client = service.serving.client
     files = await service.serving.fetcher.fetch(urls, client.info.max_num_images)
     given = {"prompt_token_ids": ids, "multi_modal_data": {"image": files}}
-    prompt = await client.prepare(lambda: intake.expanded(client.info, service.tokenizer, given), LONG)
+    prompt = await client.prepare(lambda: intake.expanded(client.info, service.tokenizer, given), FILES)
     return prompt["prompt_token_ids"], {"multi_modal_data": prompt["multi_modal_data"]}
 
 

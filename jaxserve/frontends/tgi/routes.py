@@ -13,6 +13,7 @@ from msgspec import Raw, structs
 
 from jaxserve import __version__, checks
 from jaxserve.engine import intake
+from jaxserve.engine.client import FILES
 from jaxserve.errors import InvalidInputError, UnknownAdapterError
 from jaxserve.frontends.bodies import EventStream, decode, encode, json_response, read_body, read_media_json
 from jaxserve.frontends.limits import LONG
@@ -73,12 +74,12 @@ class Routes:
     async def tokenize(self, request: web.Request) -> web.Response:
         text, files = await self._with_images((await self._json(request, Generate)).inputs)
         work = functools.partial(self._spans, text, files, special=True)
-        return json_response(await self._serving.client.prepare(work, LONG if files else text))
+        return json_response(await self._serving.client.prepare(work, FILES if files else text))
 
     async def chat_tokenize(self, request: web.Request) -> web.Response:
         body, prepare = await self._json(request, dict[str, Any]), self._serving.client.prepare
         text, files = await self._rendered(await prepare(lambda: read(body, Conversation), body))
-        spans = await prepare(lambda: self._spans(text, files, special=False), LONG if files else text)
+        spans = await prepare(lambda: self._spans(text, files, special=False), FILES if files else text)
         return json_response({"tokenize_response": spans, "templated_text": text})
 
     async def info(self, request: web.Request) -> web.Response:
@@ -153,7 +154,7 @@ class Routes:
         text, files = await (self._with_images(inputs) if isinstance(inputs, str) else self._rendered(inputs))
         given = self._tokenizer, text, files, parameters, self._limits
         work = functools.partial(validation.make_job, *given, rendered=not isinstance(inputs, str), arrived=arrived)
-        return await client.prepare(work, LONG if parameters.grammar or files else text)
+        return await client.prepare(work, FILES if files else LONG if parameters.grammar else text)
 
     async def _generate(
         self, body: Generate, parameters: Parameters, chat: Conversation | None = None

@@ -11,7 +11,7 @@ from functools import partial
 from jaxserve import checks
 from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
-from jaxserve.engine.client import Stream, off_loop_if_long
+from jaxserve.engine.client import FILES, Stream, off_loop_if_long
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.errors import NotFoundError, UnsupportedError, in_callers_terms
 from jaxserve.frontends.limits import LONG
@@ -101,7 +101,9 @@ class Service:
             if order.size > self.serving.options.max_request_bytes:
                 self.serving.check_size(call.other_bytes, call.media_bytes)
             # A row of a few bytes may ask for a whole vocabulary's biases, or name a large image.
-            weight = LONG if call.media_bytes else range(order.size * len(call.rows))
+            weight: object = LONG if call.media_bytes else range(order.size * len(call.rows))
+            if call.rows[0].keys() & {"image_url_input", "image_bytes_input"}:
+                weight = FILES
             tallies[0].batch_size = len(call.rows)
             if call.rows[0].get("stop"):
                 await self._stop_everywhere(order.id)
