@@ -40,6 +40,8 @@ class Run(NamedTuple):
 class Bench:
     def __init__(self, engine: Engine, length: int) -> None:
         self.engine, self.length, self.random, self.spent = engine, length, np.random.default_rng(0), Counter[str]()
+        mover: Any = engine.mover
+        mover.land = self._timed("landing in all", mover.land)
         self.paging: Any = engine._live_runner().paging
         for name in ("read", "stage", "write"):
             setattr(self.paging, name, self._timed(name, getattr(self.paging, name)))
@@ -80,7 +82,7 @@ class Bench:
         parts: dict[str, Callable[[Any], Any]] = {
             "gather and copy out": lambda _: paging.read(pages),
             "copy in": paging.stage,
-            "scatter": lambda block: paging.write(block, pages),  # what is there already
+            "scatter, one at a time": lambda block: paging.write([block], pages),  # what is there already
         }
         for attempt in range(2):  # the first pins memory
             blocks = [None] * paging.most_staged
@@ -94,9 +96,9 @@ class Bench:
                     print(f"{name}: {each:.2f} ms a block ({size / each / 1e6:.1f} GB/s), {host:.2f} to launch")
 
     def _timed(self, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*args: Any) -> Any:
+        def timed(*args: Any, **options: Any) -> Any:
             began = time.perf_counter()
-            result = call(*args)
+            result = call(*args, **options)
             self.spent[name] += (time.perf_counter() - began) * 1e3  # type: ignore[assignment]
             return result
 

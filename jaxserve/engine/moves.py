@@ -1,12 +1,14 @@
 """Runs the copies of pages that the scheduler asks for, and tells it of those that have arrived."""
 
+import itertools
 from collections import deque
 
 import jax
 import numpy as np
 
-from jaxserve.runner.paging import Block, Paging
+from jaxserve.runner.paging import WRITTEN_AT_ONCE, Block, Paging
 from jaxserve.scheduler import State, transfers
+from jaxserve.scheduler.pages import KEY_BYTES
 
 _LEAST_AHEAD = 2  # blocks that a step may store before their eviction
 
@@ -33,14 +35,9 @@ class Mover:
         if not self.busy:
             return state
         state = self.begin(state)
-        for _ in range(len(self._staged)):
-            keys, block = self._staged[0]
-            if not (wait or block.is_ready()):
-                break
-            jax.block_until_ready(self._staged.popleft()[1])
-            state, targets = transfers.arrive(state, keys)
-            for pages in targets:
-                self._paging.write(block, pages)
+        ready = len(list(itertools.takewhile(lambda each: wait or each[1].is_ready(), self._staged)))
+        for done in range(0, ready, WRITTEN_AT_ONCE):
+            state = self._write(state, [self._staged.popleft() for _ in range(min(ready - done, WRITTEN_AT_ONCE))])
             self._stage(state)
         return state
 
@@ -59,6 +56,14 @@ class Mover:
         paging = self._paging
         pace = max(2 * tokens // (paging.block_pages * state.limits.block_size), _LEAST_AHEAD)
         return self.begin(state, min(pace, paging.room))
+
+    def _write(self, state: State, group: list[tuple[bytes, Block]]) -> State:
+        size = self._paging.block_pages * KEY_BYTES
+        state, targets = transfers.arrive(state, b"".join(keys.ljust(size, b"\0") for keys, _ in group))
+        blocks = jax.block_until_ready([block for _, block in group])
+        for pages in targets:
+            self._paging.write(blocks, pages)
+        return state
 
     def _stage(self, state: State) -> None:
         while self._queued and len(self._staged) < self._paging.most_staged:

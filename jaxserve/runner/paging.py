@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Int, Int32, Shaped
 
 from jaxserve.config import EngineOptions
@@ -22,8 +23,9 @@ from jaxserve.runner.forward import Forward
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.store import ProgramStore
 
-_BLOCK_TOKENS = 256  # with an 8B model, 32 MiB: the link takes longer over that than the host does over its launch
+_BLOCK_TOKENS = 256  # 32 MiB with an 8B model
 _MOST_STAGED_TOKENS = 4096  # in each direction
+WRITTEN_AT_ONCE = 4  # blocks: a launch with every layer's arrays takes the host longer than a block takes the link
 _LEAST_HOST_BLOCKS = 8
 
 
@@ -85,7 +87,7 @@ class Paging:
         """The pages as they are after the steps that have been launched, on their way to the host."""
         if not self.room:
             jax.block_until_ready(self._leaving.popleft())
-        padded, notes = self._padded(pages, 0), self.forward.notes
+        padded, notes = _padded(pages, self.block_pages, 0), self.forward.notes
         arrays = jax.device_put(self._gather(None, self.forward.travelling, padded), self._host)
         self._leaving.append(Block(arrays if notes is None else (*arrays, notes[padded, None])))
         return self._leaving[-1]
@@ -99,13 +101,13 @@ class Paging:
         """The same, on its way to the device."""
         return self._put(block, self._device)
 
-    def write(self, staged: Block, pages: Int[np.ndarray, " pages"]) -> None:
-        """Into these pages, but for those that are -1."""
-        forward, padded = self.forward, self._padded(pages, -1)
-        arrays, notes = self._parts(staged)
+    def write(self, staged: Sequence[Block], pages: Int[np.ndarray, " pages"]) -> None:
+        """A few blocks, end to end, into these pages, but for those that are -1."""
+        forward, padded = self.forward, _padded(pages, WRITTEN_AT_ONCE * self.block_pages, -1)
+        arrays, notes = zip(*(self._parts(staged[at % len(staged)]) for at in range(WRITTEN_AT_ONCE)), strict=True)
         forward.travelling = self._scatter(None, forward.travelling, arrays, padded)
         if forward.notes is not None:
-            forward.notes[padded[padded >= 0]] = notes[0][padded >= 0, 0]
+            forward.notes[padded[padded >= 0]] = np.ravel(notes)[padded >= 0]
 
     def calls(self) -> Iterator[Call]:
         pools, pages = self.forward.travelling, np.zeros(self.block_pages, np.int32)
@@ -113,16 +115,11 @@ class Paging:
         if self._mesh:
             arrays = tuple(meshes.joined_shape(self._mesh, array, 0) for array in arrays)
         yield Call(self._gather, None, (pools, pages))
-        yield Call(self._scatter, None, (pools, arrays, pages))
+        yield Call(self._scatter, None, (pools, (arrays,) * WRITTEN_AT_ONCE, np.tile(pages, WRITTEN_AT_ONCE)))
 
     def rehearse(self) -> None:
         none = np.zeros(0, int)
-        self.write(self.stage(self.read(none)), none)
-
-    def _padded(self, pages: Int[np.ndarray, " pages"], filler: int) -> Int32[np.ndarray, " block_pages"]:
-        padded = np.full(self.block_pages, filler, np.int32)
-        padded[: len(pages)] = pages
-        return padded
+        self.write([self.stage(self.read(none))], none)
 
     def _parts(self, block: Block) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         count = len(block.arrays) - (self.forward.notes is not None)
@@ -131,6 +128,12 @@ class Paging:
     def _put(self, block: Block, placement: Any) -> Block:
         arrays, notes = self._parts(block)
         return Block((*jax.device_put(arrays, placement), *notes))
+
+
+def _padded(pages: Int[np.ndarray, " pages"], size: int, filler: int) -> Int32[np.ndarray, " size"]:
+    padded = np.full(size, filler, np.int32)
+    padded[: len(pages)] = pages
+    return padded
 
 
 def _widths(pools: Any) -> dict[str, int]:
@@ -146,12 +149,14 @@ def _gather(_: None, pools: Any, pages: Array) -> tuple[Array, ...]:
     return tuple(jnp.concatenate([part for part in parts if part.dtype.name == name], 1) for name in _widths(pools))
 
 
-def _scatter(_: None, pools: Any, arrays: tuple[Array, ...], pages: Array) -> Any:
+def _scatter(_: None, pools: Any, blocks: tuple[tuple[Array, ...], ...], pages: Array) -> Any:
     @jax.jit
     def put(pool: Array, part: Array, pages: Array) -> Array:
         pages = jnp.where(pages < 0, len(pool) + jnp.arange(len(pages)), pages)
         return pool.at[pages].set(part.reshape(len(pages), *pool.shape[1:]), mode="drop", unique_indices=True)
 
+    # Joined first, at the cost of one copy on the device, so that each layer's kernel reads one array.
+    arrays = lax.optimization_barrier([jnp.concatenate(parts) for parts in zip(*blocks, strict=True)])
     by_type, ends = dict(zip(_widths(pools), arrays, strict=True)), dict.fromkeys(_widths(pools), 0)
 
     def fill(pool: Array) -> Array:

@@ -164,6 +164,8 @@ class Runner:
         launched = Launched(plan=plan, forest=forest, tokens=samples.rows, prompts=prompts)
         if len(rows):
             self._chooser.run(launched, forward, samples, rows, positions, plain)
+        else:  # asked for later, it might queue behind pages that wait for the next step
+            samples.rows.copy_to_host_async()
         return launched
 
     def compile(self, *, largest_only: bool = False, stop: threading.Event | None = None) -> list[jax.stages.Compiled]:
