@@ -131,6 +131,9 @@ def _join(options: EngineOptions, hosts: HostOptions, port: int) -> tuple[bytes,
     logger.info("Host %d of %d waits for the others, at %s", hosts.node_rank, hosts.nnodes, address)
     meshes.show_only(options.gpu_device_ids)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    if jax.config.jax_compilation_cache_dir:  # a cached program's collectives may never meet those of a fresh one
+        logger.warning("JAX_COMPILATION_CACHE_DIR is not used with --nnodes: each host compiles its programs")
+        jax.config.update("jax_enable_compilation_cache", False)
     jax.distributed.initialize(
         address,
         hosts.nnodes,
