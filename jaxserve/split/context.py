@@ -55,8 +55,8 @@ class Context:
 
     @property
     def reads(self) -> bool:
-        """Whether a call waits for a read. That may wait for staging memory, whose release wakes nobody."""
-        return any(pull.replies.empty() for pull in self._sending)
+        """Whether pages wait to be read, for room in a call's queue or in the staging memory. Neither rings."""
+        return bool(self._sending)
 
     def takes(self, request: Request) -> bool:
         return request.request_id in self._pulls or bool(request.handover and request.handover.keep)

@@ -45,7 +45,7 @@ class SplitOptions:
         keeps = request.handover is not None and request.handover.keep
         if self.kv_role == "context" and not keeps:
             raise InvalidInputError(
-                "this server has --kv-role context, so it only computes prompts: send the request to a generation server"
+                "this server has --kv-role context and only computes prompts: send requests to a generation server"
             )
         if self.kv_role == "generation" and keeps:
             raise InvalidInputError("this server has --kv-role generation: send context_only to a context server")

@@ -97,7 +97,6 @@ class Service:
         yield from wire.framed(offer)
         left = 0 if offer.refusal else len(pull.order.places)
         while left and (reply := pull.replies.get()):
-            self._wake()  # there is room for another block
             block, count = reply
             for array in block.numpy():
                 yield from wire.pieces(np.ascontiguousarray(array[:count]))
