@@ -79,7 +79,7 @@ VARIABLES = {"VLLM_API_KEY": "api-key", "APHRODITE_API_KEY": "api-key", **SHARD_
 
 # Each piece of advice, with the patterns of its flags. The first match counts.
 _ADVICE = {
-    "--tensor-parallel-size and --nnodes spread one replica; for more replicas, run a server for each": (
+    "--tensor-parallel-size and --nnodes spread one replica, and --num-replicas runs several": (
         "*-parallel* *-use-ray -pp -dp* -dcp -pcp distributed-* ray-* "
         "*all-reduce worker-* *eplb* all2all-* expert-* enable-dbo dbo-* *nccl* cp-* dcp-* "
         "dp-* pp-* *-ep *-ep-* *-sp *scale-out *distributed-* headless-* ubatch-* *sharded-sampling *fault-tolerance*"
