@@ -13,6 +13,7 @@ from unittest import mock
 import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import DeploymentUnavailableError
 
 from jaxserve.config import EngineOptions
 from jaxserve.errors import EngineStoppedError, InvalidInputError
@@ -28,7 +29,7 @@ _ROUTERS = {
 # A cluster's machines have environments of their own, and get only what the command has set or has acted on.
 _CARRIED = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION", "JAX_PLATFORMS")
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
-_SCRAPE_SECONDS = 5.0
+_SCRAPE_SECONDS = 4.0
 
 
 @contextlib.contextmanager
@@ -59,8 +60,9 @@ class Application:
         self.key, self.wanted = secrets.token_urlsafe(), replicas.num_replicas or 1
         self._name = f"jaxserve-{socket.gethostname()}-{port}"  # so a command replaces what a killed one has left
         self._shares_ray = replicas.ray_address is not None
-        no_tls: dict[str, Any] = dict.fromkeys(("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")) | {"ssl_cert_reqs": 0}
-        inner = dataclasses.replace(server, api_key=[self.key], **no_tls | dict.fromkeys(DEFAULT_PORTS, 0))
+        behind: dict[str, Any] = dict.fromkeys(("ssl_certfile", "ssl_keyfile", "ssl_ca_certs"))
+        behind |= dict.fromkeys(("ssl_cert_reqs", *DEFAULT_PORTS), 0)
+        inner = dataclasses.replace(server, api_key=[self.key], **behind)
         self._target = _deployment(options, server, replicas).bind(options, inner)
 
     def __enter__(self) -> "Application":
@@ -93,7 +95,11 @@ class Application:
 
     async def metrics(self) -> list[tuple[str, str]]:
         """Of the replicas that answer."""
-        pages = await self._handle.broadcast("metrics").results_async(timeout_s=_SCRAPE_SECONDS, return_exceptions=True)
+        asked = self._handle.broadcast("metrics", _SCRAPE_SECONDS)
+        try:
+            pages = await asked.results_async(timeout_s=2 * _SCRAPE_SECONDS, return_exceptions=True)
+        except (TimeoutError, DeploymentUnavailableError):
+            raise EngineStoppedError("Ray cannot reach every replica") from None
         return [page for page in pages if not isinstance(page, BaseException)]
 
 

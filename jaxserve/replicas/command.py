@@ -12,7 +12,12 @@ from jaxserve.server import ports, tls
 from jaxserve.server.options import ServerOptions
 
 # Ray reads these as it is imported.
-VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DEDUP_LOGS": "0"}
+VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run` it would upload the working directory
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_worker_niceness": "0",  # or the step loops would give way to every other process
+}
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on Linux too. Who reaches Ray's ports can run any code.
 
 

@@ -52,8 +52,9 @@ class Replica:
         yield self._name, self._addresses
         await asyncio.Future()
 
-    async def metrics(self) -> tuple[str, str]:
-        async with aiohttp.request("GET", f"http://{self._addresses.metrics}/metrics", raise_for_status=True) as reply:
+    async def metrics(self, seconds: float | None = None) -> tuple[str, str]:
+        url = f"http://{self._addresses.metrics}/metrics"
+        async with asyncio.timeout(seconds), aiohttp.request("GET", url, raise_for_status=True) as reply:
             return self._name, await reply.text()
 
     async def check_health(self) -> None:

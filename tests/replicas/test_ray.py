@@ -163,6 +163,7 @@ def test_load_adds_a_replica_and_idleness_removes_it(tmp_path):
     flags = "--max-replicas=2", "--target-ongoing-requests=2", "--upscale-delay-s=0", "--downscale-delay-s=0"
     with replicas(write_tokenizer(tmp_path), "--num-replicas=1", *flags) as server:
         assert running(server) == [0]
+        assert below(server.process, "jaxserve.server.engine_process")[0].nice() == psutil.Process().nice()
         calls = [server.held_stream() for _ in range(6)]
         eventually(lambda: running(server) == [0, 6])
         calls.append(server.held_stream())
