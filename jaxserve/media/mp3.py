@@ -30,7 +30,8 @@ def _past_zeros(data: bytes, start: int) -> int:
 
 def _without_ape_tags(data: bytes) -> bytes:
     """Each has a footer, and perhaps a header. Both state the size of its items and its footer."""
-    parts, start = [], 0
+    parts: list[bytes] = []
+    start = 0
     while (at := data.find(_APE, start)) >= 0 and len(parts) < _MOST_TAGS:
         size, flags = (int.from_bytes(data[at + field : at + field + 4], "little") for field in (12, 20))
         is_header = flags >> 29 & 1
