@@ -80,7 +80,7 @@ class Encoding:
 
     def outputs(self, media: Sequence[Media]) -> Float32[np.ndarray, "tokens hidden"]:
         """What stands for these tiles in a prompt. It uses no pages, so any thread may call it."""
-        found = {}
+        found: dict[int, np.ndarray] = {}
         for variant, places in self._batches(media):
             outputs = np.asarray(self._run(variant, [media[place] for place in places]))
             found |= dict(zip(places, outputs, strict=False))
@@ -176,7 +176,7 @@ class _InPrompt:
         counts = np.diff(fields.query_starts)
         starts = fields.kv_lengths - counts
         seqs = ((starts < self._until[fields.rows]) & (counts > 0)).nonzero()[0].tolist()
-        slots = np.full(len(fields.tokens), -1, np.int32) if seqs else self._none(len(fields.tokens))
+        slots: Any = np.full(len(fields.tokens), -1, np.int32) if seqs else self._none(len(fields.tokens))
         for seq in seqs:
             its = self._slots[fields.rows.item(seq)][starts[seq] : fields.kv_lengths[seq]]
             slots[fields.query_starts[seq] :][: len(its)] = its
@@ -196,7 +196,8 @@ class _Across:
 
     def inputs(self, pool: Any, fields: Fields) -> dict[str, Any]:
         lengths = np.where(np.diff(fields.query_starts) > 0, self._lengths[fields.rows], 0)
-        return {"cross": Cross(pool, self._table[fields.rows], lengths)}
+        table: Any = self._table[fields.rows]  # the program uploads it
+        return {"cross": Cross(pool, table, lengths)}
 
 
 def _variants(encoder: EncoderInfo, max_tokens: int, implementation: str) -> list[Variant]:
