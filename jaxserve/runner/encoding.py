@@ -195,7 +195,7 @@ class _Across:
             self._table[row, : len(pages)], self._lengths[row] = pages, medium.length
 
     def inputs(self, pool: Any, fields: Fields) -> dict[str, Any]:
-        lengths = np.where(np.diff(fields.query_starts) > 0, self._lengths[fields.rows], 0)
+        lengths: Any = np.where(np.diff(fields.query_starts) > 0, self._lengths[fields.rows], 0)
         table: Any = self._table[fields.rows]  # the program uploads it
         return {"cross": Cross(pool, table, lengths)}
 
