@@ -21,7 +21,7 @@ _UNSUPPORTED = {
     "return_token_offsets": "/v1/completions gives text_offset, with echo and logprobs",
     "logprob_token_ids": "use logprobs",
     "thinking_token_budget": "use max_tokens",
-    "kv_transfer_params": "prefill and decode run in one server",
+    "kv_transfer_params": "a generation server gets its pages by itself, from its --context-peers",
     "vllm_xargs": "logits_processors takes an argument for each processor",
     "aphrodite_xargs": "logits_processors takes an argument for each processor",
     "mm_processor_kwargs": "images are prepared as the checkpoint's processor says",
