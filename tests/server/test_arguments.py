@@ -130,7 +130,7 @@ def test_a_bad_file_is_named(serve, tmp_path, text, named):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("--data-parallel-size 2", "--data-parallel-size 2 is not supported: .* a server for each"),
+        ("--data-parallel-size 2", "--data-parallel-size 2 is not supported: .* --num-replicas runs several"),
         ("--sharded true", "--num-shard above 1"),
         ("--sharded false --num-shard 2", "--num-shard above 1"),
         ("--headless", "--node-rank above 0"),
