@@ -114,7 +114,7 @@ class Pipeline:
         self._no_mask = jax.device_put(np.full((size, -(-vocab_size // 32)), 2**32 - 1, np.uint32))
         self._remember = Program(_remember, store, donate=("history", "words"))
         # A stored program's name says nothing of the users' code.
-        fixed = {"merge": weights.merge, "processors": tuple(processors.values())}
+        fixed: dict[str, Any] = {"merge": weights.merge, "processors": tuple(processors.values())}
         self._constrain = Program(_constrain, None if processors else store, donate=("history",), **fixed)
         self._narrow = Program(_narrow, store, donate=("logits",))
         self._tail_free = Program(_tail_free, store, donate=("logits",))

@@ -79,7 +79,7 @@ class DraftingForward(Forward):
     ) -> None:
         super().__init__(weights, cache, store, hidden, **sizes)
         self._draft_arrays, self._branches = draft.arrays if draft else [], branches
-        fixed = {"merge": weights.merge, "merge_draft": draft.merge if draft else list, "run": run}
+        fixed: dict[str, Any] = {"merge": weights.merge, "merge_draft": draft.merge if draft else list, "run": run}
         donated = ("cache", "hidden", "history", "features")
         self._step = Program(_drafting_step, store, donate=donated, **fixed, branches=branches)
         self._compact = Program(_compact, store, donate=("pools", "history"))
