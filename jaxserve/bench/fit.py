@@ -28,6 +28,7 @@ logger = logging.getLogger("jaxserve")
 _NOT_MODELLED = ("speculative_config", "kv_cache_host_memory_bytes")
 _BLOCKED_SECONDS = 2e-4  # a shorter wait may be for a step that had ended already
 _DOUBTFUL = 0.02  # the weight of a step whose end, or start, the host came too late to see
+_LONG = 2  # times its launch
 _ROUNDS, _OUTLIER = 8, 0.1  # of reweighting, and the relative error past which a measurement counts for less
 
 type Measured = tuple[Counts, float, float]  # seconds, and a weight
@@ -131,11 +132,10 @@ def _steps(recordings: Sequence[Recording]) -> Iterator[Measured]:
     """A step that was queued behind another runs from the end of that one's wait to the end of its own."""
     for turn, following in _pairs(recordings):
         if turn.counts and turn.waited > turn.launched:
-            yield (
-                turn.counts,
-                following.waited - turn.waited,
-                1 if _blocked(turn) and _blocked(following) else _DOUBTFUL,
-            )
+            seconds = following.waited - turn.waited
+            # If the one before had ended, this one began late in its launch. That is near enough for a long step.
+            began_known = _blocked(turn) or seconds > _LONG * (turn.launched - turn.began)
+            yield turn.counts, seconds, 1 if began_known and _blocked(following) else _DOUBTFUL
 
 
 def _starts(recordings: Sequence[Recording], fitted: Profile) -> Iterator[Measured]:
@@ -143,7 +143,11 @@ def _starts(recordings: Sequence[Recording], fitted: Profile) -> Iterator[Measur
     for turn, following in _pairs(recordings):
         if turn.counts and turn.waited == turn.launched:
             beyond = following.waited - turn.began - fitted.device_seconds(turn.counts)
-            yield turn.counts, max(beyond, 0), 1 if _blocked(following) else _DOUBTFUL
+            yield (
+                {"launch_ms": (turn.launched - turn.began) * 1e3},
+                max(beyond, 0),
+                1 if _blocked(following) else _DOUBTFUL,
+            )
 
 
 def _after_waits(recordings: Sequence[Recording]) -> Iterator[Measured]:

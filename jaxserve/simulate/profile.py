@@ -31,7 +31,7 @@ Steps = Annotated[dict[Size, Milliseconds], Meta(min_length=1)]  # by the size t
 TERMS = {
     "device": ("token", "row", "key", "shared_key", "chunk_key", "pair"),
     "launch": ("step", "row", "token", "admission", "admitted_row", "admitted_token"),
-    "start": ("step", "token"),
+    "start": ("launch_ms",),
     "commit": ("step", "event", "ended"),
     "intake": ("request", "token"),
     "inbound": ("request", "token"),

@@ -70,9 +70,9 @@ class Replica:
             self._pending = plan if plan.num_tokens else None
             if plan.num_tokens:
                 counts = self._meter.count(plan)
-                # The device gets its work part way through the launch.
-                self._device = max(due, self._host + profile.seconds("start", counts)) + profile.device_seconds(counts)
-                self._host += profile.seconds("launch", counts)
+                launch = profile.seconds("launch", counts)
+                start = self._host + profile.seconds("start", {"launch_ms": launch * 1e3})  # part way through it
+                self._device, self._host = max(due, start) + profile.device_seconds(counts), self._host + launch
             if pending is not None:
                 self._host = max(self._host, due)
                 self._commit(pending)

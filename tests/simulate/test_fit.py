@@ -36,7 +36,7 @@ def recording(random, steps):
         began, launched = now, now + 2 + 0.1 * rows
         waited = launched if device_ends is None else max(launched + 0.01, device_ends)
         takes = (10 if tokens <= 8 else 30) + (0 if not samples else 1 if samples <= 2 else 3) + 0.001 * keys
-        device_ends = max(device_ends or 0, began + 1.5) + takes * random.normal(1, 0.01)
+        device_ends = max(device_ends or 0, began + 0.6 * (launched - began)) + takes * random.normal(1, 0.01)
         turns.append(Turn(began / 1e3, launched / 1e3, waited / 1e3, counts if number < steps else None, events=rows))
         now = waited + (0.5 if number else 0) + (50 if random.random() < 0.03 else 0)
     times = [turns[1].waited + 0.0007, turns[-1].waited + 0.0007]
@@ -52,9 +52,9 @@ def test_known_costs_are_found_despite_stalls():
     assert fitted.costs_ms["device"]["key"] == pytest.approx(0.001, rel=0.05)
     counts = dict.fromkeys(profiles.TERMS["launch"], 0) | {"step": 1, "request": 1, "token": 40, "row": 5, "event": 5}
     expected = {"launch": 2.5, "start": 1.5, "commit": 0.5, "inbound": 0.88, "outbound": 0.7}
-    assert {name: 1e3 * fitted.seconds(name, counts | {"ended": 0}) for name in expected} == pytest.approx(
-        expected, rel=0.1
-    )
+    assert {
+        name: 1e3 * fitted.seconds(name, counts | {"ended": 0, "launch_ms": 2.5}) for name in expected
+    } == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.parametrize(("length", "rows", "cache", "buckets"), [(64, 1, 128, (2,)), (100, 9, 4000, (8, 32, 256))])

@@ -32,8 +32,8 @@ def test_a_lone_request_pays_each_cost_once():
         device={"key": 0.01, "pair": 0.001},
         inbound={"request": 1.0, "token": 0.01},
         intake={"request": 0.25},
-        start={"step": 0.5},
-        launch={"step": 3.0},
+        start={"launch_ms": 0.25},
+        launch={"step": 2.0},
         outbound={"step": 0.75},
     )
     run = at_once(profile, 1, 70, 3)
