@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -67,6 +68,11 @@ class Bench:
         output = [event.token_id for event in events], [event.logprobs for event in events]
         steps = np.diff(times) * 1e3
         return Run(steps.sum(), events[0].num_cached_tokens, *output, steps.max(), spent)
+
+    def plain_ms(self) -> float:
+        """The quickest of computing prompts with no copy beside them. The cache must be empty, so none evicts."""
+        with mock.patch.object(self.engine.mover, "store_ahead", lambda state, _: state):
+            return min(self.run(self.prompt()).first_ms for _ in range(self.engine.info.kv_cache_tokens // self.length))
 
     def round(self) -> dict[str, Run]:
         prompt = self.prompt()
@@ -141,9 +147,12 @@ def main() -> None:
     began, engine = time.perf_counter(), Engine(EngineOptions(model=args.model, **options), None)
     bench = Bench(engine, args.prompt)
     print(f"{engine.info.device}, JAX {jax.__version__}: started in {time.perf_counter() - began:.0f} s")
-    bench.round()  # compiles, and fills the cache
+    plain = bench.plain_ms()
+    bench.round()  # compiles the rest
     alone = [bench.round() for _ in range(args.rounds)]
     report("Alone", alone)
+    sooner = plain / np.median([runs["on the host"].first_ms for runs in alone])
+    print(f"Computed with no copies at all it takes {plain:.1f} ms, and from the host it is {sooner:.1f} times sooner")
     bench.rates()
 
     for _ in range(ROWS - 1):

@@ -60,7 +60,9 @@ class Mover:
     def _write(self, state: State, group: list[tuple[bytes, Block]]) -> State:
         size = self._paging.block_pages * KEY_BYTES
         state, targets = transfers.arrive(state, b"".join(keys.ljust(size, b"\0") for keys, _ in group))
-        blocks = jax.block_until_ready([block for _, block in group])
+        blocks = [block for _, block in group]
+        if self._queued:  # their memory is wanted. For the last ones the device waits, while the host plans the step
+            jax.block_until_ready(blocks)
         for pages in targets:
             self._paging.write(blocks, pages)
         return state
