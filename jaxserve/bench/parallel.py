@@ -27,7 +27,6 @@ def benchmark(options: EngineOptions) -> None:
     tokens = options.kv_cache_tokens or max(_CACHE_TOKENS, options.max_model_len or 0)
     options = dataclasses.replace(options, kv_cache_tokens=tokens, enable_prefix_caching=False)
     sharded = dataclasses.replace(options, gpu_weights_percent=1.0)
-    first = options.gpu_device_ids and options.gpu_device_ids[:1]
     with meshes.using(meshes.choose(sharded, always=True)), _engine(sharded) as (llm, info):
         rows = min(_PROMPTS, info.max_num_seqs)
         length = min(max(info.max_num_batched_tokens // rows, 4), info.max_model_len - 1)
@@ -35,7 +34,8 @@ def benchmark(options: EngineOptions) -> None:
             raise InvalidInputError("this needs a max_model_len of at least 5")
         written = _generate(llm, _prompts(info, rows, length - outputs), outputs, logprobs=0)
         on_mesh = _times(llm, info)
-    with _engine(dataclasses.replace(options, tensor_parallel_size=1, gpu_device_ids=first)) as (llm, info):
+    # On the default device: the first of gpu_device_ids, since JAX has started with those cards alone.
+    with _engine(dataclasses.replace(options, tensor_parallel_size=1, gpu_device_ids=None)) as (llm, info):
         scored = _generate(
             llm, [one.prompt_token_ids + one.outputs[0].token_ids for one in written], 1, prompt_logprobs=0
         )
