@@ -115,7 +115,7 @@ async def measure(clients: list[EngineClient], counts: Transfers, token_bytes: i
         print(
             f"{length} tokens: {size / 2**20:.0f} MiB in {seconds:.0f} ms, {size / seconds / 1e6:.2f} GB/s\n"
             f"  first token: one server {alone:.0f} ms, split {whole:.0f} ms, generation_only {claimed:.0f} ms\n"
-            f"  of {args.rounds} outputs, one server gave {same_as_cached} after a prefix hit, {same_as_cold} with none",
+            f"  of {args.rounds} outputs, one server gave {same_as_cached} after a prefix hit, {same_as_cold} cold",
             flush=True,
         )
     tokens = prompt(length := max(args.lengths))

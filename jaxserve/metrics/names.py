@@ -240,7 +240,7 @@ def _triton_engine(page: Page, metrics: Recorder, load: Load, labels: dict[str, 
     )
     moved = {
         "kv_cache_transfer_ms": 1000 * metrics.transfers.seconds.read(),
-        "request_count": metrics.transfers.requests,
+        "request_count": metrics.transfers.requests.read(),
     }
     for kind, value in moved.items():
         name, meaning = "nv_trt_llm_disaggregated_serving_metrics", "Prompts whose pages came from a context server."

@@ -58,6 +58,11 @@ class Context:
         """Whether pages wait to be read, for room in a call's queue or in the staging memory. Neither rings."""
         return bool(self._sending)
 
+    @property
+    def queued(self) -> bool:
+        """Whether a peer's prompt waits for a row."""
+        return bool(self._pulls) and any(job.request.request_id in self._pulls for job in self._engine.state.waiting)
+
     def takes(self, request: Request) -> bool:
         return request.request_id in self._pulls or bool(request.handover and request.handover.keep)
 

@@ -14,7 +14,7 @@ from jaxserve.metrics.transfers import Transfers
 from jaxserve.params import scores_prompt
 from jaxserve.request import Request
 from jaxserve.scheduler import transfers
-from jaxserve.scheduler.pages import KEY_BYTES
+from jaxserve.scheduler.pages import KEY_BYTES, split_keys
 from jaxserve.scheduler.policy import WORTH_WAITING
 from jaxserve.split import tickets
 from jaxserve.split.context import places_of
@@ -61,12 +61,20 @@ class Generation:
             self._fetching.pop(name)[1].cancel()
             self._engine.state = transfers.release(self._engine.state, [name])
 
-    def attend(self) -> None:
+    def give_way(self, keys: bytes | None = None) -> None:
+        """Gives up the transfers that await any of these keys, or else all. Their prompts are computed here."""
+        state = self._engine.state
+        each = None if keys is None else split_keys(keys).tolist()
+        awaiting = {name: state.inbound[name].awaited for name in self._fetching.keys() & state.inbound.keys()}
+        names = [name for name, awaited in awaiting.items() if each is None or not awaited.keys().isdisjoint(each)]
+        self._engine.state = transfers.release(state, names)
+
+    def attend(self, *, begin: bool = True) -> None:
         if ready := [request for name in list(self._fetching) if (request := self._follow(name))]:
             self._engine.enter(ready)
         # As in the scheduler, nothing overtakes a prompt that waits for room.
         passed: list[Request] = []
-        while self._held and self._begin(self._held[0], passed):
+        while begin and self._held and self._begin(self._held[0], passed):
             del self._held[0]
         if passed:
             self._engine.enter(passed)
@@ -129,5 +137,5 @@ class Generation:
         else:
             fetch.cancel()
             engine.state = transfers.release(engine.state, [name])
-            self._counts.recompute(fetch.failure if done else "running requests needed its pages")
+            self._counts.recompute(fetch.failure if done else "other requests needed its pages")
         return request

@@ -14,6 +14,7 @@ from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
 from jaxserve.metrics.transfers import Transfers
 from jaxserve.request import Event, Request
+from jaxserve.scheduler.transfers import keys_of
 from jaxserve.server import ports, tls
 from jaxserve.server.options import ServerOptions
 from jaxserve.split import tickets, wire
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("jaxserve")
 
 _POLL_SECONDS = 0.002  # between steps that have nothing to launch
+_STUCK_SECONDS = 0.25  # of such steps, while a peer's prompt is queued
 
 
 class _Moving(EngineOptions):
@@ -43,7 +45,7 @@ class Split:
             raise InvalidInputError("--kv-role cannot be used with a --tensor-parallel-size above 1")
         self._server, self._counts, self._reuses = server, counts, options.enable_prefix_caching
         # Pages travel through the prefix cache. If that is off, a salt of its own keeps each request's apart.
-        self.engine_options = _Moving(**vars(options) | {"enable_prefix_caching": True})
+        self.engine_options = replace(_Moving(**vars(options)), enable_prefix_caching=True)
         self._secret = wire.Secret(server.kv_secret_file) if server.kv_secret_file is not None else None
         self._own_tls, self._peers_tls = tls.load(server)[1], tls.for_context_peers(server)
         self._resources = contextlib.ExitStack()
@@ -54,6 +56,7 @@ class Split:
         self._bell.setblocking(False)
         self._button.setblocking(False)
         self._generation: Generation | None = None
+        self._stuck_at: float | None = None
 
     def join(self, engine: "Engine") -> None:
         """Opens the port, and greets the peers. Raises if one of them has another secret or model."""
@@ -80,6 +83,9 @@ class Split:
                     self._resources.callback(peer.channel.close)
                 with ThreadPoolExecutor(len(peers)) as threads:
                     list(threads.map(_greet, peers))
+                for peer in peers:
+                    if peer.instance.hex() == engine.info.kv_instance:
+                        raise InvalidInputError(f"--context-peers {peer.address} is this server itself")
                 self._generation = Generation(engine, peers, self._counts, self._wake)
                 self._resources.callback(self._generation.close)
                 logger.info("Prompts go to %s, %s TLS", ", ".join(names), _with(self._peers_tls))
@@ -98,6 +104,8 @@ class Split:
         for request in requests:
             handover, own = request.handover, self._salted(request)
             if self._context.takes(request):
+                if self._generation and not handover:  # or it could wait for pages whose sender waits for it
+                    self._generation.give_way(keys_of(own, self._engine.state.limits))
                 ready.append(self._context.begin(request, own))
                 continue
             source: Prompt | Claim = Prompt.of(request)
@@ -125,9 +133,10 @@ class Split:
         """Does what the calls' threads and the clock have made due."""
         with contextlib.suppress(BlockingIOError):
             self._bell.recv(1 << 16)
+        stuck = self._free_if_stuck()
         self._context.attend()
         if self._generation:
-            self._generation.attend()
+            self._generation.attend(begin=not stuck)
 
     def fileno(self) -> int:
         """Readable when `attend` has something new to do."""
@@ -140,6 +149,19 @@ class Split:
         expiry = self._context.next_expiry
         waits = [seconds, expiry and max(expiry - time.monotonic(), 0), _POLL_SECONDS if self._context.reads else None]
         return min((wait for wait in waits if wait is not None), default=None)
+
+    def _free_if_stuck(self) -> bool:
+        """Servers that are each other's peers can each hold, for their own transfers, the room that the other needs."""
+        now = time.monotonic()
+        if self._engine.plan is not None or not self._context.queued:
+            self._stuck_at = None
+        elif self._stuck_at is None:
+            self._stuck_at = now + _STUCK_SECONDS
+        elif now > self._stuck_at and self._generation:
+            self._stuck_at = None
+            self._generation.give_way()
+            return True
+        return False
 
     def _claim_own(self, request: Request, claim: Claim) -> Request:
         if (kept := self._context.take(claim.ticket, claim.digest)) is None:

@@ -47,6 +47,7 @@ def request_for(prompt: Prompt, name: str, priority: int, info: EngineInfo) -> R
 
 
 def _check_medium(medium: Media, info: EngineInfo) -> None:
+    form: tuple[str, tuple[int, ...], int]
     if medium.encoded:
         checks.integer("a soft prompt's rows", medium.length, 1, info.max_prompt_embedding_table_size)
         form = "float32", (medium.length, info.hidden_size), medium.length

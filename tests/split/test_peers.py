@@ -1,6 +1,7 @@
 """Who may be a peer, and what happens when one sends nonsense or falls silent."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -12,11 +13,14 @@ from safetensors.numpy import load_file, save_file
 from jaxserve.errors import InvalidInputError
 from jaxserve.request import Media
 from jaxserve.runner.paging import Block
+from jaxserve.server import ports
 from jaxserve.server.options import ServerOptions
 from jaxserve.split import fingerprint, validation, wire
 from jaxserve.split.peers import Peer, RefusedError
+from jaxserve.split.service import Pull
 from jaxserve.split.wire import MismatchError, Order, PeerError, Prompt
 from tests.checkpoints import write_tiny_llama
+from tests.server.harness import eventually
 from tests.split.nodes import SECRET, Node, Relay, ids, prompt, write_secret
 
 
@@ -194,6 +198,32 @@ def test_both_give_up_on_a_transfer_that_stalls(nodes, peer, monkeypatch):
     with context.counting(), generation.counting(recomputed=1):
         assert ids(generation.generate([prompt(80)])) == ids(context.alone([prompt(80)]))
     assert peer._fault == "it fell silent"
+
+
+@pytest.mark.parametrize(("seeds", "pages"), [((82, 82), 0), ((83, 84), 90)], ids=["its pages", "their room"])
+def test_a_server_that_awaits_pages_still_computes_its_peers_prompts(nodes, peer, monkeypatch, seeds, pages):
+    """Or two that are each other's peers would wait until they time out."""
+    context, generation = nodes
+    (mine, theirs), failed = map(prompt, seeds), peer._failed
+    others = [prompt(85 + seed, 121) for seed in range(pages // 30)]  # with `mine`, they leave 13 pages
+    monkeypatch.setattr(context.split._context, "_arrive", lambda pull: None)
+    with ThreadPoolExecutor() as pool, generation.counting(recomputed=1 + len(others)):
+        results = pool.submit(generation.generate, [mine, *others])
+        eventually(lambda: len(generation.engine.state.inbound) == 1 + len(others))
+        source = Prompt(theirs, None, None, ())
+        pull = Pull(Order(source, [], 1, 0), validation.request_for(source, "peer:0", 0, generation.engine.info))
+        generation.split._arrived(pull)
+        assert pull.replies.get(timeout=60).refusal is None
+        assert ids(results.result())[0] == ids(context.alone([mine]))[0]
+    assert peer._failed == failed
+
+
+@pytest.mark.slow
+def test_a_server_is_not_its_own_peer(folder, secret):
+    with ports.reserve("127.0.0.1", 0) as address:
+        pass
+    with pytest.raises(InvalidInputError, match="this server itself"):
+        Node(folder, kv_role="both", kv_port=address.port, context_peers=[str(address)], kv_secret_file=secret)
 
 
 def test_the_next_peer_is_tried(nodes, peer, monkeypatch):

@@ -1,5 +1,6 @@
 """`jaxserve serve` as context and generation servers: real processes over loopback, some of which are killed."""
 
+import functools
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import trustme
 from tritonclient.utils import InferenceServerException
 
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
+from tests.checkpoints import write_tiny_llama
 from tests.frontends.triton import client as triton
 from tests.frontends.triton.repositories import DECOUPLED, _tensors, write_model
 from tests.references import load_reference
@@ -26,14 +28,14 @@ FLAGS = ["--dtype=float32", "--kv-cache-tokens=2048", "--max-num-seqs=4", "--max
 FLAGS += ["--served-model-name=tiny"]
 CASE = max(load_reference("tiny")["cases"], key=lambda case: len(case["prompt_token_ids"]))
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
-LONG = 1000  # tokens, whose pages take 2 MB: several blocks
+LONG = 2000  # tokens, whose pages take 64 MB in the wide model: more than the sockets and the blocks read ahead hold
 
 
 @pytest.fixture(scope="module")
 def start(folder, secret, tmp_path_factory):
     programs = f"--compile-cache-dir={tmp_path_factory.mktemp('programs')}"
 
-    def start(*flags, secret=secret):
+    def start(*flags, secret=secret, folder=folder):
         flags = *FLAGS, programs, *flags, *[f"--kv-secret-file={secret}"] * bool(secret)
         return Server(folder, *flags, fake=False, variables={"JAX_COMPILATION_CACHE_DIR": ""})
 
@@ -163,58 +165,54 @@ def test_a_repository_of_context_generation_and_their_bls(start, single, tmp_pat
         assert [token for piece in pieces for token in piece["output_ids"].ravel()] == expected
 
 
-def stalled(server, relay, ids):
-    """A call whose transfer has stopped part of the way through."""
-    relay.allowance = 700_000
-    call = server.stub.Generate.future(ask(ids, **GREEDY), timeout=PATIENCE)
-    eventually(lambda: relay.allowance == 0)
-    assert held(server) >= LONG // 16 and not call.done()
+@pytest.fixture(scope="module")
+def wide(start, tmp_path_factory):
+    sizes = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128, "max_position_embeddings": 2048}
+    return functools.partial(start, folder=write_tiny_llama(tmp_path_factory.mktemp("wide"), **sizes))
+
+
+def stalled(context, generation, relay):
+    """A call whose transfer has stopped part of the way through, while both sides hold its pages."""
+    relay.allowance = 10 << 20
+    call = generation.stub.Generate.future(ask(prompt(6, LONG), **GREEDY), timeout=PATIENCE)
+    eventually(lambda: relay.allowance == 0 or call.done())
+    assert (held(context), held(generation), call.done()) == (124, 124, False)
     return call
 
 
-def test_the_context_server_dies_mid_transfer_and_comes_back(start, single):
+def test_either_side_dies_or_hangs_mid_transfer(wide):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    own = "--kv-role=context", f"--kv-port={port}"
-    with Relay(port) as relay, start("--kv-role=generation", f"--context-peers={relay.address}") as generation:
-        assert output(generation.ready(), prompt(5)) == output(single, prompt(5))  # before there is any peer
-        assert count(generation, "recomputed") == 1
+    own = "--kv-role=both", f"--kv-port={port}", "--kv-transfer-timeout=15"
+    with Relay(port) as relay, wide(*own) as context:
+        expected = output(context.ready(), prompt(6, LONG))  # and from now on it has the prompt cached
+        calling = "--kv-role=generation", f"--context-peers={relay.address}"
+        for stop in (signal.SIGKILL, signal.SIGSTOP):
+            with wide(*calling) as doomed:
+                call = stalled(context, doomed.ready(), relay)
+                os.killpg(doomed.process.pid, stop)
+                if stop == signal.SIGKILL:
+                    relay.cut()
+                    with fails("UNAVAILABLE"):
+                        call.result()
+                context.wait_until_idle()
+            relay.cut()
 
-        def is_back(seeds=iter(range(100, 10**6))):  # noqa: B008
-            before = count(generation, "requests")
-            output(generation, prompt(next(seeds), 20))
-            return count(generation, "requests") > before
-
-        with start(*own) as context:
-            context.ready()
-            eventually(is_back)
-            recomputed, pages = count(generation, "recomputed"), count(generation, "received_pages")
-            call = stalled(generation, relay, prompt(6, LONG))
-            assert output(generation, [7, 8]) == output(single, [7, 8]) and not call.done()  # other steps go on
+        with wide(*calling) as generation:
+            short = output(context, [7, 8])
+            call = stalled(context, generation.ready(), relay)
+            assert output(generation, [7, 8]) == short and not call.done()  # other steps go on
             kill(context)
             relay.cut()
-            assert tokens([call.result()]) == output(single, prompt(6, LONG))
-        assert count(generation, "recomputed") == recomputed + 1 and held(generation) == 0
-        assert 0 < count(generation, "received_pages") - pages < LONG // 16
-        with start(*own) as context:
-            context.ready()
-            eventually(is_back)
-        assert "Traceback" not in generation.log
+            assert tokens([call.result()]) == expected
+            assert (count(generation, "recomputed"), count(generation, "requests"), held(generation)) == (1, 0, 0)
+            assert 0 < count(generation, "received_pages") < 124
 
-
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_generation_server_dies_or_hangs_mid_transfer(start, context, generation, stop):
-    with Relay(kv_port(context)) as relay, start("--kv-role=generation", f"--context-peers={relay.address}") as doomed:
-        call = stalled(doomed.ready(), relay, prompt(stop, LONG))
-        os.killpg(doomed.process.pid, stop)
-        if stop == signal.SIGKILL:
-            relay.cut()
-            with fails("UNAVAILABLE"):
-                call.result()
-        context.wait_until_idle()
-        before = count(generation, "requests")
-        output(generation, prompt(stop, LONG))
-        assert count(generation, "requests") == before + 1 and "Traceback" not in context.log
+            with wide(*own) as reborn:
+                seeds = iter(range(100, 10**6))
+                reborn.ready()
+                eventually(lambda: output(generation, prompt(next(seeds), 20)) and count(generation, "requests"))
+            assert "Traceback" not in generation.log + context.log
 
 
 def test_a_server_does_not_start_with_another_secret(start, context, tmp_path):
