@@ -144,7 +144,8 @@ def _cells(run: Run, simulated: bool) -> dict[str, str | None]:
 
 
 def _share(run: Run) -> str:
-    return f"{run.good / (run.completed + run.failed):.1%}"
+    """Rounded down, so that a share which misses the attainment does not seem to meet it."""
+    return f"{1000 * run.good // (run.completed + run.failed) / 10:.1f}%"
 
 
 def _notes(report: Report) -> Iterator[str]:
