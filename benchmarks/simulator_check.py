@@ -117,6 +117,7 @@ def compare(folder: Path, shrink: int) -> bool:
     profile.write(fitted, folder / "profile.json")
     print(f"{fitted.engine.model} on {fitted.engine.device}. Predicted / measured; latencies are medians, in ms\n")
     print("| Workload | Output tokens/s | TTFT | Per token | Whole request |\n|---|---|---|---|---|")
+    front_ends = []
     for raw in read(folder, "held"):
         predicted, cells = replica.run(fitted, held_out(raw.name, fitted.engine.limits, shrink), {}), []
         measured = stats.summarise(raw.recording.traces, {})
@@ -126,6 +127,8 @@ def compare(folder: Path, shrink: int) -> bool:
             cells.append(f"{ours:,.{digits}f} / {real:,.{digits}f} ({error:+.0%}{', missed' * (abs(error) > most)})")
         counts = predicted.preemptions, raw.recording.preemptions
         print("|", raw.name + "; {} / {} preemptions".format(*counts) * any(counts), "|", " | ".join(cells), "|")
+        front_ends.append(f"{raw.cpu_seconds['front_end_process'] * 1e3 / measured.output_tokens:.2f}")
+    print("\nThe front ends' CPU time for each output token, in ms, by row:", ", ".join(front_ends))
     return good
 
 
