@@ -167,8 +167,7 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
                 passed.append(delayed._replace(guess=hits.tobytes()))
                 admit = delayed.fetches < _MOST_FETCHES
                 continue
-            if (admission := _admit(draft, job, row, hits)) is None:
-                draft.let_go([name for name, each in draft.inbound.items() if not each.awaited])
+            if (admission := _admit(draft, job, row, hits) or _displace(draft, job, row, hits)) is None:
                 passed.append(job._replace(guess=hits.tobytes()))  # it will look again every step
                 admit = False  # nothing overtakes it, so a long prompt is not starved by short ones
                 continue
@@ -277,6 +276,23 @@ def _admit(draft: Draft, job: Job, row: int, hits: pages.Pages) -> Admission | N
     if job.request.media:
         draft.media = media.hold(draft.media, job.request, row, job.resumes_at(cached), draft.limits)
     return _admission(draft, row, job)
+
+
+def _displace(draft: Draft, job: Job, row: int, hits: pages.Pages) -> Admission | None:
+    """Admits the job in place of prefixes that have arrived for others, the latest first, if that is enough.
+
+    One that has its own waits for running rows instead: it lacks little, and the others would have to come again.
+    """
+    name, pool, inbound = job.request.request_id, draft.pool, draft.inbound
+    if not inbound or (name in inbound and draft.columns.limit.any()):
+        return None
+    arrived = [other for other in list(inbound)[::-1] if not inbound[other].awaited]
+    for other in sorted(arrived, key=name.__eq__):
+        draft.let_go([other])
+        if admission := _admit(draft, job, row, hits):
+            return admission
+    draft.pool, draft.inbound = pool, inbound
+    return None
 
 
 def _seat_followers(draft: Draft, job: Job, leader: int, cached: int) -> None:

@@ -2,7 +2,7 @@
 
 They travel under their keys. What arrives joins the prefix cache, so a request finds it by the usual lookup, and
 computes whatever never came. Pages that await their contents are given up before any row is preempted, and those that
-have them, before any job waits for room. So only a pin, or a sender that stalls, can hold the queue up.
+have them give way to a job that needs the room. So only a pin, or a sender that stalls, can hold the queue up.
 """
 
 from collections.abc import Iterable
@@ -40,7 +40,10 @@ def expect(state: State, name: str, keys: bytes) -> tuple[State, bytes | None]:
     draft = Draft(state)
     draft.let_go([name])
     places = _needed(draft.limits, len(keys) // KEY_BYTES)
-    if not _open(draft, name, pages.split_keys(keys)[places], pages.find_each(draft.pool, keys)[places]):
+    opened = _open(draft, name, pages.split_keys(keys)[places], pages.find_each(draft.pool, keys)[places])
+    # Beside others, each is left a page for the end of its prompt and one to grow into, or it would soon be given up.
+    users = len(draft.inbound) + state.num_running
+    if not opened or (users > 1 and len(draft.pool.free) < users + len(draft.inbound)):
         return state, None
     return draft.freeze(), b"".join(draft.inbound[name].awaited)
 

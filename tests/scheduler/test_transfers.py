@@ -169,6 +169,19 @@ def test_others_run_and_pass_while_a_prefix_is_on_its_way_and_it_comes_once():
     assert simulation.work(simulation.step()) == {"first": 1, "twin": 1} and simulation.state.host.num_loaded == 6
 
 
+def test_a_prefix_that_has_come_is_held_until_its_room_admits_a_job():
+    simulation, late = Tiered(**SIZES), request("late", [2] * 9, 1)
+    simulation.submit(request("running", [1] * 5, 3))
+    simulation.step()
+    simulation.state, _ = transfers.expect(simulation.state, "late", transfers.keys_of(late, simulation.limits))
+    simulation.on_the_way += exported(simulation.limits, late)
+    simulation.submit(request("long", [3] * 21, 1), late)
+    simulation.step()
+    assert "late" in simulation.state.inbound and simulation.state.num_waiting == 2
+    simulation.run()
+    assert simulation.cached["late"] == 2
+
+
 def test_a_preempted_request_computes_little_again():
     work = {}
     for blocks in (0, 16):
