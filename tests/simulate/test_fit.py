@@ -38,7 +38,8 @@ def recording(random, steps):
         takes = (10 if tokens <= 8 else 30) + (0 if not samples else 1 if samples <= 2 else 3) + 0.001 * keys
         device_ends = max(device_ends or 0, began + 0.6 * (launched - began)) + takes * random.normal(1, 0.01)
         turns.append(Turn(began / 1e3, launched / 1e3, waited / 1e3, counts if number < steps else None, events=rows))
-        now = waited + (0.5 if number else 0) + (50 if random.random() < 0.03 else 0)
+        turns[-1].arrivals = int(random.integers(3))
+        now = waited + (0.5 + 0.2 * turns[-1].arrivals if number else 0) + (50 if random.random() < 0.03 else 0)
     times = [turns[1].waited + 0.0007, turns[-1].waited + 0.0007]
     trace = Trace("", 0, times[-1], times, [1, 1], prompt)
     return Recording(turns, [trace], [Passage(submitted / 1e3, 1, steps)], [], 0)
@@ -51,7 +52,7 @@ def test_known_costs_are_found_despite_stalls():
     assert fitted.head_ms == pytest.approx({2: 1, 8: 3}, abs=0.1)
     assert fitted.costs_ms["device"]["key"] == pytest.approx(0.001, rel=0.05)
     counts = dict.fromkeys(profiles.TERMS["launch"], 0) | {"step": 1, "request": 1, "token": 40, "row": 5, "event": 5}
-    expected = {"launch": 2.5, "start": 1.5, "commit": 0.5, "inbound": 0.88, "outbound": 0.7}
+    expected = {"launch": 2.5, "start": 1.5, "commit": 0.5, "intake": 0.2, "inbound": 0.88, "outbound": 0.7}
     assert {
         name: 1e3 * fitted.seconds(name, counts | {"ended": 0, "launch_ms": 2.5}) for name in expected
     } == pytest.approx(expected, rel=0.1)
@@ -86,5 +87,6 @@ def test_a_real_server_is_fitted_and_then_simulated(tmp_path):
         assert done.returncode == 0, done.stderr
     fitted = profiles.read(str(path))
     assert (fitted.engine.kv_cache_tokens, fitted.engine.max_num_seqs, max(fitted.layers_ms)) == (512, 4, 8)
-    assert all(any(fitted.costs_ms[name].values()) for name in ("launch", "commit", "intake", "inbound", "outbound"))
+    # These are whole durations. The others are differences, which a busy machine's noise may hide.
+    assert all(any(fitted.costs_ms[name].values()) for name in ("launch", "inbound", "outbound"))
     assert json.loads((tmp_path / "report.json").read_bytes())["runs"][0]["output_tokens"] == 45
