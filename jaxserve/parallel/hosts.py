@@ -6,6 +6,7 @@ in a collective for a lost one cannot be interrupted, so a thread watches those 
 
 import contextlib
 import dataclasses
+import hashlib
 import hmac
 import logging
 import os
@@ -21,6 +22,7 @@ from typing import NoReturn
 import jax
 import msgspec
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxserve import __version__
 from jaxserve.config import EngineOptions
@@ -28,6 +30,8 @@ from jaxserve.errors import EngineStoppedError, InvalidInputError
 from jaxserve.models import kinds
 from jaxserve.parallel import mesh as meshes
 from jaxserve.parallel.options import HostOptions
+from jaxserve.runner import memory
+from jaxserve.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("jaxserve")
 
@@ -49,13 +53,14 @@ class _Hello(msgspec.Struct):
 class Followers:
     """As the leader sees them."""
 
-    def __init__(self, options: EngineOptions, hosts: HostOptions, end: End) -> None:
-        settings = _settings(options)
+    def __init__(self, options: EngineOptions, hosts: HostOptions, tokenizer: Tokenizer | None, end: End) -> None:
+        settings = _settings(options, tokenizer)
         with _listen(hosts.master_addr, hosts.master_port):  # JAX would crash on a port that is taken
             pass
         self._names: dict[Connection, str] = {}
         with _listen(hosts.master_addr, 0) as listener:
             token, _ = _join(options, hosts, listener.getsockname()[1])
+            settings |= _card()
             while len(self._names) < hosts.nnodes - 1:
                 connection, address = _accept(listener, token)
                 hello = msgspec.msgpack.decode(connection.recv_bytes(), type=_Hello)
@@ -63,7 +68,7 @@ class Followers:
                 if key := next((key for key in settings if hello.settings.get(key) != settings[key]), None):
                     raise InvalidInputError(
                         f"{key} is {settings[key]} on host 0, but {hello.settings.get(key)} on {name}: give every host "
-                        "the same model and engine flags"
+                        "the same model, tokenizer, engine flags and kind of card"
                     )
         threading.Thread(target=self._watch, args=(end,), name="jaxserve-followers", daemon=True).start()
 
@@ -91,14 +96,14 @@ class Followers:
 class Leader:
     """As a follower sees it."""
 
-    def __init__(self, options: EngineOptions, hosts: HostOptions, end: End) -> None:
-        hello = _Hello(hosts.node_rank, _settings(options))
+    def __init__(self, options: EngineOptions, hosts: HostOptions, tokenizer: Tokenizer | None, end: End) -> None:
+        settings = _settings(options, tokenizer)
         token, port = _join(options, hosts, 0)
         plain = socket.create_connection((hosts.master_addr, port), _JOIN_SECONDS)
         plain.sendall(token)
         self._connection, self._sending = _framed(plain), threading.Lock()
         self._orders = queue.SimpleQueue[bytes]()
-        self._send(msgspec.msgpack.encode(hello))
+        self._send(msgspec.msgpack.encode(_Hello(hosts.node_rank, settings | _card())))
         threading.Thread(target=self._read, args=(end,), name="jaxserve-leader", daemon=True).start()
         threading.Thread(target=self._beat, name="jaxserve-heartbeat", daemon=True).start()
 
@@ -144,20 +149,29 @@ def _join(options: EngineOptions, hosts: HostOptions, port: int) -> tuple[bytes,
         coordinator_bind_address=address,
     )
     own = np.array([port, *secrets.token_bytes(_TOKEN_BYTES)], np.int32)
-    mesh = meshes.choose(options)
-    assert mesh is not None
+    # Not the replica's mesh, which rests on options that have not been compared yet.
+    mesh = Mesh([jax.local_devices(host)[0] for host in range(hosts.nnodes)], (meshes.AXIS,))
     port, *token = meshes.from_every_device(mesh, own)[0].tolist()
     return bytes(token), port
 
 
-def _settings(options: EngineOptions) -> dict[str, str]:
-    """All that decides which programs a host runs."""
+def _settings(options: EngineOptions, tokenizer: Tokenizer | None) -> dict[str, str]:
+    """All that decides which programs a host runs, how many pages it has, and which tokens it samples."""
     config = kinds.load_config(options.model, revision=options.revision, download_dir=options.download_dir)
     values = {"jaxserve's version": __version__, "JAX's version": jax.__version__}
     values |= {name: repr(value) for name, value in vars(options).items() if name not in _OWN_OPTIONS}
+    values["XLA_CLIENT_MEM_FRACTION"] = repr(memory.jax_share())
+    if tokenizer:  # it gives the tokens that may be sampled, those that end a text, and a grammar's masks
+        values["the tokenizer's checksum"] = hashlib.sha256(tokenizer.definition().encode()).hexdigest()[:16]
+        values["the tokenizer's end token"] = repr(tokenizer.eos_token_id)
     if options.speculative_config:
         values["speculative_config"] = repr(dataclasses.replace(options.speculative_config, model=None))
     return values | {f"the model's {name}": repr(value) for name, value in vars(config).items()}
+
+
+def _card() -> dict[str, str]:
+    """Once JAX has joined. Each host samples for itself, so all must round alike."""
+    return {"the device": jax.local_devices()[0].device_kind}
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ logger = logging.getLogger("jaxserve")
 
 def leading_engine(options: EngineOptions, hosts: HostOptions, tokenizer: Tokenizer | None, end: End) -> Engine:
     """Returns when all hosts are ready. If one is lost, then or later, `end` is called and the process exits."""
-    followers = Followers(options, hosts, end)
+    followers = Followers(options, hosts, tokenizer, end)
     engine = Engine(options, tokenizer, warm=True)
     plans.lead(engine.runner, followers.send)
     return engine
@@ -34,7 +34,7 @@ def follow(options: EngineOptions, hosts: HostOptions) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler cannot run during a collective
     tokenizer, leader = intake.tokenizer_for(options), None
     try:
-        leader = Leader(options, hosts, lambda reason: logger.error("%s", reason))
+        leader = Leader(options, hosts, tokenizer, lambda reason: logger.error("%s", reason))
         gc.disable()  # as in the leader's engine process
         runner, info = start(options, tokenizer, warm=True)
         grammars = Grammars(tokenizer, info)

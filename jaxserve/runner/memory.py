@@ -125,9 +125,14 @@ def planned_bytes(programs: Iterable[jax.stages.Compiled]) -> int:
     return sum(outputs[-_LIVE_RESULTS:]) + max(plan.temp_size_in_bytes for plan in plans)
 
 
-def _card_bytes(stats: dict[str, int]) -> float:
+def jax_share() -> float:
+    """Of each card."""
     asked = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
-    return stats["bytes_limit"] / float(asked or _JAX_DEFAULT_FRACTION)
+    return float(asked or _JAX_DEFAULT_FRACTION)
+
+
+def _card_bytes(stats: dict[str, int]) -> float:
+    return stats["bytes_limit"] / jax_share()
 
 
 def spare_bytes(stats: dict[str, int], utilization: float, callers_bytes: int) -> int:

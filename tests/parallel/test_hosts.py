@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,9 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM, SamplingParams, scheduler
+from jaxserve.config import EngineOptions
 from jaxserve.parallel import hosts, plans
+from jaxserve.text.tokenizer import load_tokenizer
 from tests.checkpoints import write_tiny_llama
 from tests.engine.test_images import as_url
 from tests.parallel.conftest import PROMPTS, ROOMY
@@ -53,6 +56,23 @@ def test_a_plan_arrives_as_it_left():
     for name in ("rows", "starts", "counts", "samples", "tokens", "new_pages"):
         np.testing.assert_array_equal(getattr(got, name), getattr(plan, name), strict=True)
     assert got.admitted[0].request == request
+
+
+def test_hosts_compare_their_tokenizers_and_jaxs_share_of_the_card(folder, tmp_path, monkeypatch):
+    def settings(model):
+        return hosts._settings(EngineOptions(model=str(model)), load_tokenizer(str(model)))
+
+    def differing(ours, theirs):
+        return [key for key in ours if ours[key] != theirs[key]]
+
+    ours, copy, other = settings(folder), *(shutil.copytree(folder, tmp_path / name) for name in "ab")
+    assert not differing(ours, settings(copy))
+    definition = json.loads((other / "tokenizer.json").read_text())
+    definition["model"]["merges"].pop()
+    (other / "tokenizer.json").write_text(json.dumps(definition))
+    assert differing(ours, settings(other)) == ["the tokenizer's checksum"]
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.123")
+    assert differing(ours, settings(copy)) == ["XLA_CLIENT_MEM_FRACTION"]
 
 
 def test_only_a_connection_with_the_secret_is_taken():
@@ -132,8 +152,8 @@ def test_images_reach_the_follower_and_a_frozen_one_ends_the_replica(tmp_path):
 @pytest.mark.parametrize("fault", ["flag", "checkpoint"])
 def test_a_followers_fault_is_told_by_the_leader(folder, tmp_path, fault):
     (write_tiny_llama(tmp_path) / "model.safetensors").write_bytes(b"short")
-    own = {"follower_flags": ["--block-size=8"]} if fault == "flag" else {"follower_model": tmp_path}
+    own = {"follower_flags": ["--tensor-parallel-size=4"]} if fault == "flag" else {"follower_model": tmp_path}
     with Replica(folder, *ONE_BUCKET, **own) as replica:
         assert replica.leader.exit_status() == replica.follower.exit_status() == 1
-        told = {"flag": "block_size is 16 on host 0, but 8 on host 1", "checkpoint": "host 1 (127.0.0.1) failed: "}
+        told = {"flag": "parallel_size is 2 on host 0, but 4 on host 1", "checkpoint": "host 1 (127.0.0.1) failed: "}
         assert told[fault] in replica.leader.log
