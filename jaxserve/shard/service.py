@@ -12,6 +12,8 @@ from jaxserve.engine.start import start
 from jaxserve.errors import EngineStoppedError, InvalidInputError
 from jaxserve.frontends.tgi.options import TgiOptions
 from jaxserve.models.kinds import open_model
+from jaxserve.parallel import mesh as meshes
+from jaxserve.parallel.weights import check_applicable
 from jaxserve.runner import memory
 from jaxserve.shard import generate_pb2 as pb
 from jaxserve.shard import warmup
@@ -30,6 +32,8 @@ class Service:
         if encoder and encoder.kind == "whisper":
             raise InvalidInputError("a Whisper cannot be served with --shard-uds-path: TGI's router sends no audio")
         applicable.check_encoder(options, encoder)
+        if mesh := meshes.choose(options):  # now, and not in the router's Warmup
+            check_applicable(options, unread.config, mesh)
         self._adapters = {
             name: read_adapter(path, Base.of(unread.config, options.max_lora_rank), download_dir=options.download_dir)
             for name, path in (options.lora_modules or {}).items()

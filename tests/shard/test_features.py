@@ -120,6 +120,11 @@ def test_a_whisper_is_refused_at_the_start(tmp_path):
         Service(EngineOptions(model=str(write_whisper(tmp_path))), TgiOptions(), "")
 
 
+def test_a_size_that_cannot_divide_the_heads_is_refused_at_the_start(model):
+    with pytest.raises(InvalidInputError, match="tensor_parallel_size is 3"):
+        Service(EngineOptions(model=str(model), tensor_parallel_size=3), TgiOptions(), "")
+
+
 @contextlib.contextmanager
 def warmed(folder, *flags, **variables):
     with Shard(folder, *flags, JAX_LOG_COMPILES="1", **QUICK_COMPILES, **variables) as shard:
@@ -156,11 +161,13 @@ def test_a_text_model_passes_over_images_and_one_with_images_off_refuses_them(tm
 
 
 @pytest.mark.slow
-def test_more_adapters_than_slots_in_one_batch(tmp_path):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_more_adapters_than_slots_in_one_batch(tmp_path, shards):
     answers, names = load_reference("adapters"), ["all", "plain", "none", "patterns", "all", "rslora"]
     listed = ",".join(f"{name}={adapters.SAVED / name}" for name in {*names} - {"none"})
-    flags = "--max-num-seqs=4", "--max-loras=2", "--kv-cache-tokens=1024"
-    with warmed(adapters.MODELS["llama"](tmp_path), *flags, LORA_ADAPTERS=listed) as router:
+    flags = "--max-num-seqs=4", "--max-loras=2", "--kv-cache-tokens=1024", f"--num-shard={shards}"
+    variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"} if shards > 1 else {}
+    with warmed(adapters.MODELS["llama"](tmp_path), *flags, LORA_ADAPTERS=listed, **variables) as router:
         cases = [answers[name][1] for name in names]
         text = router.shard.tokenizer.decode(cases[0]["prompt_token_ids"])
         *entries, unknown = router.run(
