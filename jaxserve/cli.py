@@ -51,7 +51,8 @@ _REPEATED_FLAGS = {
 # What only the whole result can show.
 _JSON_ONLY = ("logprobs", "prompt_logprobs", "prompt_logits", "output_logits", "n")
 _SERVER_ONLY = ("skip_tokenizer_init", "max_queued_requests")  # of no use to one text prompt at a time
-_NOT_COMPARED = (*_SERVER_ONLY, "tokenizer", "enable_prefix_caching", "lora_modules", "logits_processors")
+_OF_PREFIXES = ("enable_prefix_caching", "kv_cache_host_memory_bytes")
+_NOT_COMPARED = (*_SERVER_ONLY, *_OF_PREFIXES, "tokenizer", "lora_modules", "logits_processors")
 _FAILURES = (InvalidInputError, CheckpointError, EngineStoppedError, GenerationError)
 # JAX refuses to start with both set.
 _MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
