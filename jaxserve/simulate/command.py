@@ -45,6 +45,12 @@ def simulate(name: str, options: SimulateOptions) -> None:
         count = sizing.size(options, profile.engine, loads[0], run)
         _, full, *tried = report.runs
         report.runs = [full, *sorted(tried, key=lambda run: run.replicas or 0)]
+        if (least := sizing.prompts_to_settle(next(run for run in tried if run.replicas == count))) > len(samples):
+            logger.warning(
+                "%d prompts end before a replica's load has settled, so it may need many more replicas than this says. "
+                "Give at least %d, as with --num-prompts",
+                *(len(samples), least),
+            )
         cards, share = count * profile.engine.tensor_parallel_size, options.attainment or ATTAINMENT
         report.sizing = Sizing(total_rate=options.total_rate, attainment=share, replicas=count, cards=cards)
     publish(report, options.output_json, options.plot)

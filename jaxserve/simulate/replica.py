@@ -10,13 +10,18 @@ from jaxserve.bench import stats
 from jaxserve.bench.stats import Trace
 from jaxserve.bench.workload import Load, Sample
 from jaxserve.engine.loop import queue_is_full
+from jaxserve.errors import InvalidInputError
 from jaxserve.request import Request, SamplingParams
 from jaxserve.simulate.profile import Engine, Profile
 from jaxserve.simulate.work import Meter
 
+_LONGEST_SECONDS = 1e9  # a clock that is far past it is too coarse for a step
+
 
 def run(profile: Profile, load: Load, targets: Mapping[str, float]) -> stats.Run:
     """Prompts must be token ids."""
+    if load.arrivals and not load.arrivals[-1] < _LONGEST_SECONDS:
+        raise InvalidInputError("the requests would take over 30 years to come: raise the rate, or --burstiness")
     replica = Replica(profile, load)
     while replica.unfinished:
         replica.turn()

@@ -11,6 +11,7 @@ from jaxserve.simulate.options import ATTAINMENT, SimulateOptions
 from jaxserve.simulate.profile import Engine
 
 _NEARLY_ALONE = 0.1  # requests open on average, below which more replicas gain next to nothing
+_TURNOVERS = 40  # times that a run must replace its open requests, for its empty start to count for little
 
 
 def size(options: SimulateOptions, engine: Engine, load: Load, run: Callable[[Load], Run]) -> int:
@@ -45,6 +46,12 @@ def size(options: SimulateOptions, engine: Engine, load: Load, run: Callable[[Lo
     while (middle := (too_few + enough) // 2) > too_few:
         too_few, enough = (too_few, middle) if meets(middle) else (middle, enough)
     return enough
+
+
+def prompts_to_settle(run: Run) -> int:
+    """For a run at this one's rate. A replica starts empty, so a shorter run flatters it."""
+    assert run.request_rate is not None
+    return math.ceil(_TURNOVERS * run.request_rate * run.e2el_ms.mean / 1e3) if run.e2el_ms else 0
 
 
 def _missed(run: Run) -> int:

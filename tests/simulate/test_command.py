@@ -47,6 +47,14 @@ def test_even_traffic_needs_just_the_replicas_that_keep_up(saved, capsys):
     assert "310 requests/s need 10 replicas on 20 cards, for 99% of them" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("prompts", "warned"), [(20, True), (100, False)])
+def test_a_run_too_short_to_settle_is_named(saved, caplog, prompts, warned):
+    """About one request is open at a time."""
+    traffic = ONE_STEP_EACH | {"num_prompts": prompts}
+    report(saved, total_rate=310, burstiness=float("inf"), goodput=["ttft:5000"], **traffic)
+    assert ("Give at least 38, as with --num-prompts" in caplog.text) == warned
+
+
 def test_one_replica_fewer_misses_the_target(saved):
     traffic = ONE_STEP_EACH | {"goodput": ["ttft:70"]}
     plot = saved.with_name("plot.svg")
@@ -105,6 +113,8 @@ def test_the_engines_flags_cut_the_profile():
         ({"total_rate": 5, "request_rate": [1]}, "cannot be given with"),
         ({"total_rate": 5, "goodput": ["ttft:9"], "num_prompts": 15, "input_len": 4}, "fill a replica twice, 16"),
         ({"attainment": 0.5}, "needs --total-rate"),
+        ({"request_rate": [1e-300], "input_len": 4}, "over 30 years"),
+        ({"request_rate": [5], "burstiness": 1e-320, "input_len": 4}, "over 30 years"),
         ({"tokenizer": "x"}, "needs --dataset-path"),
         ({"batch_scheduler_policy": "x"}, "--batch-scheduler-policy must be"),
     ],
