@@ -6,13 +6,13 @@ A request is then queued as any other. It finds those pages by the usual lookup,
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxserve.metrics.transfers import Transfers
 from jaxserve.params import scores_prompt
-from jaxserve.request import Request
+from jaxserve.request import Event, Request
 from jaxserve.scheduler import transfers
 from jaxserve.scheduler.pages import KEY_BYTES, split_keys
 from jaxserve.scheduler.policy import WORTH_WAITING
@@ -44,7 +44,8 @@ class Generation:
         self._ahead = min(_AHEAD * len(peers), _MOST_AHEAD)
         self._threads = ThreadPoolExecutor(2 * self._ahead, "jaxserve-generation")  # cancelled ones linger briefly
         self._held: list[_Held] = []  # in the scheduler's order
-        self._fetching: dict[str, tuple[Request, Fetch, Peer]] = {}
+        self._fetching: dict[str, tuple[Request, Fetch, Peer, int]] = {}
+        self._fetched: dict[str, int] = {}  # of the live requests that got all their pages: the tokens in those
         self._arrivals = itertools.count()
 
     def __len__(self) -> int:
@@ -57,9 +58,18 @@ class Generation:
     def forget(self, request_ids: Collection[str]) -> None:
         gone = set(request_ids)
         self._held = [held for held in self._held if held.request.request_id not in gone]
+        for name in gone:
+            self._fetched.pop(name, None)
         for name in gone & self._fetching.keys():
             self._fetching.pop(name)[1].cancel()
             self._engine.state = transfers.release(self._engine.state, [name])
+
+    def ended(self, events: Iterable[Event]) -> None:
+        for event in events if self._fetched else ():
+            if event.finish_reason and not event.more:
+                brought = self._fetched.pop(event.request_id, 0)
+                if event.num_cached_tokens < brought and not event.error:
+                    self._counts.recompute("its pages came, but were evicted before there was room to run it")
 
     def give_way(self, keys: bytes | None = None) -> None:
         """Gives up the transfers that await any of these keys, or else all. Their prompts are computed here."""
@@ -74,15 +84,22 @@ class Generation:
             self._engine.enter(ready)
         # As in the scheduler, nothing overtakes a prompt that waits for room.
         passed: list[Request] = []
+        begin = begin and not (self._held and self._is_crowded())
         while begin and self._held and self._begin(self._held[0], passed):
             del self._held[0]
         if passed:
             self._engine.enter(passed)
 
     def close(self) -> None:
-        for _, fetch, _ in self._fetching.values():
+        for _, fetch, _, _ in self._fetching.values():
             fetch.cancel()
         self._threads.shutdown(cancel_futures=True)
+
+    def _is_crowded(self) -> bool:
+        """Whether the queue has let go of pages that were fetched. Another transfer would now evict those."""
+        state = self._engine.state
+        names = (job.request.request_id for job in state.waiting)
+        return any(name in self._fetched and name not in state.inbound for name in names)
 
     def _begin(self, held: _Held, passed: list[Request]) -> bool:
         """False if it must wait. A request for which nothing is fetched is added to `passed`."""
@@ -108,7 +125,7 @@ class Generation:
             return True
         order = Order(source, places_of(wanted, keys), self._paging.block_pages, request.priority)
         fetch = Fetch(order, wanted, self._paging, engine.info.vocab_size, self._wake)
-        self._fetching[name] = request, fetch, peers[0]
+        self._fetching[name] = request, fetch, peers[0], len(keys) // KEY_BYTES * before.limits.block_size
         self._threads.submit(fetch.run, peers)
         return True
 
@@ -117,12 +134,12 @@ class Generation:
         usable = [peer for peer in self._peers if not peer.resting]
         if isinstance(source, Claim):
             return sorted(usable, key=lambda peer: peer.instance != tickets.instance_of(source.ticket))
-        loads = Counter(peer for _, _, peer in self._fetching.values())
+        loads = Counter(peer for _, _, peer, _ in self._fetching.values())
         return sorted(usable, key=lambda peer: (loads[peer], hash((keys[:KEY_BYTES], peer.address))))
 
     def _follow(self, name: str) -> Request | None:
         """Passes on what has come. Gives the request once it need wait here no longer."""
-        engine, (request, fetch, _) = self._engine, self._fetching[name]
+        engine, (request, fetch, _, tokens) = self._engine, self._fetching[name]
         done = fetch.done  # before the blocks, so that none is missed
         while fetch.blocks:
             assert engine.mover is not None
@@ -134,6 +151,7 @@ class Generation:
         self._counts.seconds.add(fetch.seconds)
         if done and fetch.failure is None:
             self._counts.requests.add()
+            self._fetched[name] = tokens
         else:
             fetch.cancel()
             engine.state = transfers.release(engine.state, [name])

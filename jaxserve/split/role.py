@@ -123,10 +123,12 @@ class Split:
 
     def ended(self, events: list[Event]) -> None:
         self._context.ended(events)
+        if self._generation is not None:
+            self._generation.ended(events)
 
     def forget(self, request_ids: Collection[str]) -> None:
         self._context.forget(request_ids)
-        if self._generation:
+        if self._generation is not None:
             self._generation.forget(request_ids)
 
     def attend(self) -> None:

@@ -34,11 +34,14 @@ def test_tokens_are_those_of_transformers_and_only_lacking_pages_move(nodes):
         generation.generate([{"prompt_token_ids": tokens, "cache_salt": "other"}])
 
 
-def test_more_prompts_than_the_caches_hold_all_move(nodes):
+def test_more_prompts_than_the_caches_hold_move_or_are_counted(nodes):
     context, generation = nodes
     prompts = [prompt(10 + seed, 60 + 5 * seed) for seed in range(12)]
-    results = generation.generate(prompts)
-    assert ids(results) == ids(context.alone(prompts))
+    before, params = generation.counts.recomputed.read(), replace(GREEDY, max_tokens=40)
+    results = generation.generate(prompts, params)
+    assert ids(results) == ids(context.alone(prompts, params))
+    short = sum(result.num_cached_tokens < len(one) - 4 for result, one in zip(results, prompts, strict=True))
+    assert short <= generation.counts.recomputed.read() - before
     assert sum(result.num_cached_tokens for result in results) > sum(map(len, prompts)) / 2
     generation.wait_until_idle()
 
