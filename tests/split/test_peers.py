@@ -93,7 +93,7 @@ def test_the_checksum_sees_one_bit_and_any_exchange():
         ({}, "checksum of the weights"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({"max_attention_window_size": 8}, "windows"),
-        ({"speculative_config": {"method": "ngram"}}, "speculative method"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative method"),
     ],
 )
 def test_a_server_does_not_start_beside_another_model_or_cache(nodes, secret, tmp_path, options, named):
