@@ -63,6 +63,7 @@ def test_generate_prints_only_the_text(model):
     assert (done.returncode, done.stdout) == (0, "<s>the time of\n")
 
 
+@pytest.mark.slow
 def test_chat_keeps_the_conversation(model):
     done = run("chat", model, "--system-prompt=be", "--stop=assistant:", typed="one\n\ntwo\n")
     first = "system: be\nuser: one\n"

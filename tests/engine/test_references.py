@@ -23,7 +23,7 @@ def assert_equals_transformers(llm, cases):
     return results
 
 
-@pytest.fixture(params=["tiny", pytest.param("smollm2", marks=pytest.mark.hub)])
+@pytest.fixture(params=["tiny", pytest.param("smollm2", marks=[pytest.mark.hub, pytest.mark.slow])])
 def model(request, tiny_folder):
     return {"tiny": tiny_folder, "smollm2": SMOLLM}[request.param], load_reference(request.param)
 

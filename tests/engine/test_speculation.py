@@ -196,7 +196,7 @@ def test_an_unseeded_request_of_the_second_sampler_shares_its_noise_with_its_dra
     assert unseeded.outputs == seeded.outputs and accepted([seeded]) > 8
 
 
-@pytest.mark.parametrize("layout", ["medusa", "eagle", "speculators"])
+@pytest.mark.parametrize("layout", ["medusa", "eagle", pytest.param("speculators", marks=pytest.mark.slow)])
 def test_trained_heads_have_exactly_their_right_guesses_accepted(tiny_folder, tmp_path, layout, quick_compiles):
     target, text, start = Dense(tiny_folder), PROMPT + GREEDY, len(PROMPT)
     if layout == "medusa":
@@ -229,6 +229,7 @@ def test_trained_heads_have_exactly_their_right_guesses_accepted(tiny_folder, tm
                 assert output.token_ids == GREEDY and output.num_accepted_tokens > 12
 
 
+@pytest.mark.slow
 def test_lookahead_finds_the_models_own_repeats(tiny_folder, tmp_path, quick_compiles):
     folder = write_tiny_llama(tmp_path, num_hidden_layers=1)
     tensors = load_file(folder / "model.safetensors")

@@ -12,6 +12,7 @@ TOLERANCE = {"float32": 1e-5, "bfloat16": 0.005, "float16": 0.001}
 
 XLA = pytest.param({"implementation": "xla"}, id="xla")
 INTERPRETED = pytest.param({"implementation": "hopper", "interpret": True}, id="interpreted")
+SLOWLY_INTERPRETED = pytest.param(*INTERPRETED.values, id="interpreted", marks=pytest.mark.slow)
 ON_CARD = [
     pytest.param({"implementation": "hopper"}, id="hopper", marks=[pytest.mark.gpu, pytest.mark.hopper]),
     pytest.param({"implementation": "ampere"}, id="ampere", marks=pytest.mark.gpu),

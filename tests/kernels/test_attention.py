@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxserve.kernels import prefix_attention, tiling
-from tests.kernels.cases import INTERPRETED, ON_CARD, XLA, make_case
+from tests.kernels.cases import INTERPRETED, ON_CARD, SLOWLY_INTERPRETED, XLA, make_case
 
 # (cached, new): decode rows, a draft, chunks, an empty row and one with nothing new, in no order.
 MIXED = [(300, 1), (0, 70), (0, 0), (0, 1), (130, 3), (40, 0), (250, 45), (63, 1), (0, 0)]
@@ -93,7 +93,7 @@ def test_ampere_with_the_shared_memory_of_an_l4(variant):
         case.check(case.prefix(implementation="ampere"))
 
 
-@pytest.mark.parametrize("way", [XLA, INTERPRETED, *ON_CARD])
+@pytest.mark.parametrize("way", [XLA, SLOWLY_INTERPRETED, *ON_CARD])
 def test_scores_that_keep_growing(way):
     """The running maximum must follow them, or the weights overflow."""
     case = make_case(MIXED, tokens=130, **VARIANTS["smollm"])
@@ -121,7 +121,7 @@ def test_new_tokens_with_no_keys_give_zeros(way):
     case.check(case.prefix(**way))
 
 
-@pytest.mark.parametrize("way", [XLA, INTERPRETED, *ON_CARD])
+@pytest.mark.parametrize("way", [XLA, SLOWLY_INTERPRETED, *ON_CARD])
 def test_window_does_not_read_the_pages_behind_it(way):
     case = make_case([(400, 1), (400, 40)], window=50)
     for pages in case.page_table[:, : (400 - 49) // 16]:

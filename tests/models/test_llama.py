@@ -76,6 +76,7 @@ def test_smollm2_in_float32_equals_transformers():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_in_bfloat16_loses_no_more_than_transformers_does():
     error = relative_error(smollm_logits("bfloat16"), smollm_logits("float32"))
     assert error <= 1.5 * load_reference("smollm2")["errors"]["bfloat16"]

@@ -37,12 +37,17 @@ def run(model, folder, **options):
         return result.outputs[0].token_ids, compiles_so_far() > before
 
 
-def test_a_second_start_compiles_nothing_and_damage_is_rebuilt(tmp_path, caplog):
+def test_a_second_start_compiles_nothing(tmp_path):
+    """Both are new processes: JAX's settings are part of a key, and other tests leave some changed in this one."""
+    model, folder = write_tiny_llama(tmp_path / "model"), tmp_path / "programs"
+    for compiles in (True, False):
+        start = f"from {__name__} import *; assert run('{model}', '{folder}') == (CASE['token_ids'], {compiles})"
+        subprocess.run([sys.executable, "-c", start], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_damage_is_rebuilt(tmp_path, caplog):
     model, folder = write_tiny_llama(tmp_path / "model"), tmp_path / "programs"
     assert run(model, folder) == (CASE["token_ids"], True)
-    another_process = f"from {__name__} import *; assert run('{model}', '{folder}') == (CASE['token_ids'], False)"
-    subprocess.run([sys.executable, "-c", another_process], check=True, cwd=Path(__file__).parents[2])
-
     flipped, cut, swapped, *_ = entries = sorted(folder.iterdir(), key=lambda path: -path.stat().st_size)
     swapped.write_bytes(cut.read_bytes())
     cut.write_bytes(cut.read_bytes()[:-100])

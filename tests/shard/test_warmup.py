@@ -43,6 +43,7 @@ def fill(shard, capacity, budget, length):
     return entries[0], entry
 
 
+@pytest.mark.slow
 def test_capacity_grows_as_the_batch_shrinks_and_can_be_filled(shard):
     capacities = [warm_up(shard, 8, 8192), warm_up(shard, 4, 8192), warm_up(shard, 2, 2048)]  # each budget compiles
     assert capacities[0] == capacities[1] < capacities[2]
