@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, Self
 from jaxserve import checks
 from jaxserve.config import engine_options
 from jaxserve.engine import intake, transcription
-from jaxserve.engine.client import EngineClient, Stream
+from jaxserve.engine.client import EngineClient
 from jaxserve.engine.loop import StepLoop
+from jaxserve.engine.stream import Stream
 from jaxserve.request import RequestOutput, SamplingParams
 
 if TYPE_CHECKING:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import operator
 import os
 import socket
 import time
@@ -12,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float32
@@ -20,7 +19,7 @@ from jaxtyping import Float32
 from jaxserve import checks, errors
 from jaxserve.adapters import tensorrt
 from jaxserve.config import EngineInfo, EngineStats, adapter_name, adapter_path
-from jaxserve.engine import adapters, dead_ends, intake
+from jaxserve.engine import adapters, intake
 from jaxserve.engine.link import Link, Message
 from jaxserve.engine.loop import queue_is_full
 from jaxserve.engine.messages import (
@@ -48,153 +47,19 @@ from jaxserve.engine.messages import (
     too_many_bytes,
 )
 from jaxserve.engine.progress import Progress
+from jaxserve.engine.stream import Stream
+from jaxserve.engine.threads import FILES, off_loop_if_long, texts_of
 from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import EngineStoppedError, OverloadedError
 from jaxserve.media import seq2seq
-from jaxserve.params import MAX_LOGPROBS, guide_field
-from jaxserve.request import Event, Handover, Media, Request, RequestOutput, Retention, SamplingParams
+from jaxserve.params import MAX_LOGPROBS
+from jaxserve.request import Event, Handover, Media, Request, Retention, SamplingParams
 from jaxserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jaxserve.metrics.recorder import Recorder
 
-MAX_BUFFERED_TOKENS = 4096  # how far a stream's reader may fall behind
-FILES = object()  # for `EngineClient.prepare`: the source of work that decodes images or audio
-_INLINE_LENGTH = 2048  # characters or ids that take about a millisecond
 _DECODERS = 4  # threads. The largest image takes about 1 GB and a few seconds, however small its file is
-
-
-async def off_loop_if_long[T](work: Callable[[], T], source: object) -> T:
-    """Runs `work` in a thread if what it reads is long enough to hold up other streams."""
-    return await asyncio.to_thread(work) if _length(source) > _INLINE_LENGTH else work()
-
-
-def _texts(prompt: object, params: SamplingParams) -> object:
-    """All that checking a request will tokenise, or anything long if it has media to hash or a grammar to try."""
-    if intake.has_files(prompt):
-        return FILES
-    if intake.has_media(prompt) or (isinstance(params, SamplingParams) and guide_field(params)):
-        return range(_INLINE_LENGTH + 1)
-    words = [*(getattr(params, "bad_words", None) or ()), *(getattr(params, "dry_sequence_breakers", None) or ())]
-    return {"prompt": prompt, "words": "".join(words)} if words else prompt
-
-
-def _length(source: object) -> int:
-    """The characters and entries in a prompt, a conversation or a list of logprobs, counted until they are many."""
-    pending, total = [source], 0
-    while pending and total <= _INLINE_LENGTH:
-        value = pending.pop()
-        total += operator.length_hint(value)
-        if isinstance(value, Mapping):
-            pending += value.values()
-        elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-            pending += value[:_INLINE_LENGTH]
-    return total
-
-
-class Stream:
-    """One request's results. Iterating gives all that is new each time; leaving the `with` block cancels."""
-
-    def __init__(
-        self,
-        transcript: Transcript,
-        progress: Progress,
-        withdraw: Callable[..., None],
-        unread: set["Stream"],
-        metrics: "Recorder | None",
-    ) -> None:
-        """`withdraw` aborts the request, or the choice whose index it is given."""
-        self.progress, self.metrics = progress, metrics
-        self._transcript, self._withdraw, self._unread = transcript, withdraw, unread
-        self._error: Exception | None = None
-        self._done = False
-        self._reader: asyncio.Future[None] | None = None  # set while the reader waits, and until it has resumed
-        self._reader_wants_all = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self, outcome: str = "abort") -> None:
-        """`outcome` is how a request that still runs is counted."""
-        self._end(outcome)
-        self._unread.discard(self)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> RequestOutput:
-        if self._done:
-            raise StopAsyncIteration
-        if not (self._transcript.untaken_tokens or self._ended):
-            await self._wait()
-        if self._error is not None and not self._transcript.untaken_tokens:  # tokens made before it come first
-            raise self._error
-        result = self._transcript.take()
-        self._done = result.finished
-        return result
-
-    async def whole(self) -> RequestOutput:
-        """The entire output, in place of iterating."""
-        self._reader_wants_all = True
-        if not self._ended:
-            await self._wait()
-        if self._error is not None:
-            raise self._error
-        return self._transcript.take()
-
-    def abort(self) -> None:
-        """Ends the request, with a last result whose finish reason is "abort"."""
-        self._withdraw()
-        if not self._ended:
-            self.add(Event("", None, "abort"))
-
-    def add(self, event: Event) -> None:
-        transcript = self._transcript
-        if event.finish_reason == "error":
-            return self.fail(dead_ends.failure(event.error, self.progress.params))
-        cut = transcript.add(event)  # by a stop string, of which the engine knows nothing
-        if cut and not transcript.finished:
-            self._withdraw(event.index)
-        if transcript.finished:
-            self._end(event.finish_reason or "stop")
-            self._wake()
-        elif self._reader is None:
-            if transcript.untaken_tokens >= MAX_BUFFERED_TOKENS * transcript.size:
-                self.fail(OverloadedError(f"the stream's reader fell {MAX_BUFFERED_TOKENS} tokens behind"))
-        elif not self._reader_wants_all and transcript.untaken_tokens:
-            self._wake()
-
-    def fail(self, error: Exception) -> None:
-        self._error = error
-        self._end("error")
-        self._wake()
-
-    def _end(self, outcome: str) -> None:
-        self._withdraw()
-        if self.progress.outcome is None:
-            self.progress.outcome, self.progress.longest_output = outcome, self._transcript.longest_output
-            if self.metrics is not None:
-                self.metrics.ended(self.progress)
-
-    @property
-    def _ended(self) -> bool:
-        return self._error is not None or self._transcript.finished
-
-    async def _wait(self) -> None:
-        self._reader = asyncio.get_running_loop().create_future()
-        try:
-            await self._reader
-        finally:
-            self._reader = None
-
-    def _wake(self) -> None:
-        if self._ended:
-            self._unread.add(self)
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
 
 
 class EngineClient:
@@ -253,7 +118,7 @@ class EngineClient:
         arrived = arrived or time.monotonic()
         await self.check_adapter(adapter)
         check = partial(self._check, prompt, params, request_id, priority, adapter, handover)
-        request, transcript = await self.prepare(check, _texts(prompt, params))
+        request, transcript = await self.prepare(check, texts_of(prompt, params))
         request = replace(request, retention=retention) if retention else request
         if probe := seq2seq.language_probe(request, self.info):
             with self._submit(arrived, probe, Transcript(probe, None, None), counted=False) as stream:
@@ -279,7 +144,7 @@ class EngineClient:
 
         arrived = time.monotonic()
         await self.check_adapter(adapter)
-        return self._submit(arrived, *await self.prepare(check, _texts(messages, params)))
+        return self._submit(arrived, *await self.prepare(check, texts_of(messages, params)))
 
     async def prepare[T](self, work: Callable[[], T], source: object) -> T:
         """Does a caller's text work on `source`, which takes a place in the queue while it lasts."""

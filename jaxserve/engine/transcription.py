@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 from jaxserve import checks
 from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
-from jaxserve.engine.client import FILES, EngineClient, Stream
+from jaxserve.engine.client import EngineClient
 from jaxserve.engine.progress import Progress
+from jaxserve.engine.stream import Stream
+from jaxserve.engine.threads import FILES
 from jaxserve.errors import GenerationError, InvalidInputError, OverloadedError
 from jaxserve.media import audio
 from jaxserve.media.whisper import TIMESTAMPS, Whisper

@@ -12,7 +12,9 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from jaxserve import __version__, checks
 from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
-from jaxserve.engine.client import FILES, MAX_BUFFERED_TOKENS, EngineClient, Stream, off_loop_if_long
+from jaxserve.engine.client import EngineClient
+from jaxserve.engine.stream import MAX_BUFFERED_TOKENS, Stream
+from jaxserve.engine.threads import FILES, off_loop_if_long
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.http import HttpServer
 from jaxserve.frontends.limits import MAX_DETOKENIZE_IDS, MAX_MESSAGES

@@ -10,7 +10,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from jaxserve.engine.client import off_loop_if_long
+from jaxserve.engine.threads import off_loop_if_long
 from jaxserve.errors import EngineStoppedError
 from jaxserve.frontends import bodies
 from jaxserve.frontends.errors import UnsupportedError

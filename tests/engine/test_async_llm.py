@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxserve import AsyncLLM, EngineStoppedError, GenerationError, OverloadedError, SamplingParams
-from jaxserve.engine.client import MAX_BUFFERED_TOKENS
+from jaxserve.engine.stream import MAX_BUFFERED_TOKENS
 from tests.checkpoints import write_tiny_llama
 from tests.server import fake_engine
 from tests.server.fake_engine import CRASH, FAIL, HOLD, release

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxserve import checks
 from jaxserve.engine import intake
-from jaxserve.engine.client import FILES
+from jaxserve.engine.threads import FILES
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.bodies import decode
 from jaxserve.frontends.errors import MalformedError

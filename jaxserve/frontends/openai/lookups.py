@@ -5,7 +5,7 @@ from aiohttp import web
 from jaxserve import __version__, checks
 from jaxserve.adapters import tensorrt
 from jaxserve.engine import intake
-from jaxserve.engine.client import off_loop_if_long
+from jaxserve.engine.threads import off_loop_if_long
 from jaxserve.frontends.bodies import json_response
 from jaxserve.frontends.limits import MAX_DETOKENIZE_IDS
 from jaxserve.frontends.openai import conversation

@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 from aiohttp import web
 
 from jaxserve import __version__, checks
-from jaxserve.engine.client import Stream, off_loop_if_long
+from jaxserve.engine.stream import Stream
+from jaxserve.engine.threads import off_loop_if_long
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError, UnknownAdapterError
 from jaxserve.frontends import errors
 from jaxserve.frontends.bodies import EventStream, json_response

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import AsyncGenerator
 
-from jaxserve.engine.client import Stream
+from jaxserve.engine.stream import Stream
 from jaxserve.frontends.serving import Serving
 from jaxserve.frontends.tgi import validation
 from jaxserve.frontends.tgi.bodies import Details, PrefillToken, StreamDetails, StreamEvent

@@ -13,7 +13,7 @@ from msgspec import Raw, structs
 
 from jaxserve import __version__, checks
 from jaxserve.engine import intake
-from jaxserve.engine.client import FILES
+from jaxserve.engine.threads import FILES
 from jaxserve.errors import InvalidInputError, UnknownAdapterError
 from jaxserve.frontends.bodies import EventStream, decode, encode, json_response, read_body, read_media_json
 from jaxserve.frontends.limits import LONG

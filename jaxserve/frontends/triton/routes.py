@@ -7,7 +7,7 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
-from jaxserve.engine.client import off_loop_if_long
+from jaxserve.engine.threads import off_loop_if_long
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError, UnknownAdapterError
 from jaxserve.frontends import bodies
 from jaxserve.frontends.errors import NotFoundError, TooLargeError, UnauthorizedError, UnsupportedError, by_kind

@@ -11,7 +11,8 @@ from functools import partial
 from jaxserve import checks
 from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
-from jaxserve.engine.client import FILES, Stream, off_loop_if_long
+from jaxserve.engine.stream import Stream
+from jaxserve.engine.threads import FILES, off_loop_if_long
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.errors import NotFoundError, UnsupportedError, in_callers_terms
 from jaxserve.frontends.limits import LONG
