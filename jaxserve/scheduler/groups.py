@@ -87,11 +87,10 @@ def abort_choice(state: State, request_id: str, index: int) -> State:
     for row in draft.groups.get(request_id, ()):
         if draft.job(row).choice == index:
             draft.vacate(row)
-    for place, job in enumerate(draft.waiting):
-        if job.request.request_id == request_id:
-            left = [one for one in (job._replace(followers=()), *job.followers) if one.choice != index]
-            regrouped = (left[0]._replace(followers=tuple(left[1:])),) if left else ()
-            draft.waiting = draft.waiting[:place] + regrouped + draft.waiting[place + 1 :]
+    if job := draft.waiting.find(request_id):
+        left = [one for one in (job._replace(followers=()), *job.followers) if one.choice != index]
+        regrouped = [left[0]._replace(followers=tuple(left[1:]))] if left else []
+        draft.waiting = draft.waiting.changed(remove=[job], add=regrouped)
     return draft.freeze()
 
 

@@ -1,5 +1,7 @@
 """Decides what runs next: a token for each decoding row first, then prompts in the order of their rank."""
 
+import itertools
+
 import numpy as np
 from jaxtyping import Bool, Int
 
@@ -142,9 +144,12 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
     passed: list[Job] = []
     encodes: list[Encode] = []
     plain_only = False  # a job waits for a slot or for the encoder, so only those that need neither may pass it
+    queue, seen = iter(draft.waiting), list[Job]()
     while budget:
         place = len(admitted) + len(passed)
-        job = draft.waiting[place] if admit and place < len(draft.waiting) else None
+        if admit and place == len(seen):
+            seen += itertools.islice(queue, 1)
+        job = seen[place] if admit and place < len(seen) else None
         if job is not None and not (begun and draft.job(begun[0]).rank < job.rank):
             row = int(columns.since.argmax())
             if draft.jobs[row] is not None or len(passed) == _MOST_PASSED:
@@ -189,7 +194,7 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
             chunks[row] = stop - start
             budget -= stop - start
     if admitted or passed:
-        draft.waiting = tuple(passed) + draft.waiting[len(admitted) + len(passed) :]
+        draft.waiting = draft.waiting.changed(remove=seen[: len(admitted) + len(passed)], add=passed)
     return chunks, admitted, encodes
 
 

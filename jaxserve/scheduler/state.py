@@ -1,6 +1,5 @@
 """The scheduler's state, and the scratch copy of it that a transition writes to."""
 
-import bisect
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from jaxserve.scheduler import host, media, pages, retention, slots
 from jaxserve.scheduler.host import HostPool
 from jaxserve.scheduler.media import MediaPool
 from jaxserve.scheduler.pages import KEY_BYTES, PAGE, PagePool, Pages, frozen
+from jaxserve.scheduler.queue import Queue
 from jaxserve.scheduler.slots import Slots
 
 TOKEN = np.dtype("<i4")  # runs of tokens are kept as bytes: immutable, and quick to extend and to hash
@@ -129,7 +129,7 @@ def window_pages(window: int, sinks: int, block_size: int) -> int:
 
 
 class Job(NamedTuple):
-    """A request as it waits. Jobs sort in the order in which they are served."""
+    """A request as it waits. Jobs are served in the order of their ranks."""
 
     rank: tuple[int, int]  # priority, then arrival
     request: Request
@@ -208,7 +208,7 @@ class State:
 
     limits: Limits
     pool: PagePool
-    waiting: tuple[Job, ...]
+    waiting: Queue
     jobs: tuple[Job | None, ...]  # by row, as the next five are
     names: Shaped[np.ndarray, " rows"]  # request ids
     outputs: tuple[bytes, ...]
@@ -260,7 +260,7 @@ def initial_state(limits: Limits) -> State:
         pool = pool._replace(evicted=())
         tier = host.empty_pool(limits.num_host_blocks, limits.host_block_pages, limits.num_pages)
     rare = slots.empty(limits.max_loras), media.empty_pool(limits.num_encoder_pages), tier
-    return State(limits, pool, (), *by_row, frozen(table), 0, 0, 0, 0, {}, (), *rare, {}, {})
+    return State(limits, pool, Queue(), *by_row, frozen(table), 0, 0, 0, 0, {}, (), *rare, {}, {})
 
 
 class Draft:
@@ -329,8 +329,9 @@ class Draft:
                 runs = [(start, min(stop, sinks)), (max(start, sinks + dropped), stop)]
             for first, end in runs:
                 new_keys += keys[(first + 1) * KEY_BYTES : (end + 1) * KEY_BYTES]
-                new_pages += table[first * width : end * width]
-                predecessors += (table[:width] + table)[first * width : end * width]  # a first page is its own
+                new_pages += (run := table[first * width : end * width])
+                before = max(first - 1, 0) * width  # a first page is its own predecessor
+                predecessors += (table[before : before + width] + run)[: len(run)]
             self.columns.sealed[row] = stop
         self.pool = pages.remember(self.pool, pages.unpack(new_pages), new_keys, pages.unpack(predecessors))
 
@@ -344,12 +345,6 @@ class Draft:
         for name in [name for name in names if name in self.inbound]:
             self.inbound = dict(self.inbound)
             self.pool = pages.release(self.pool, self.inbound.pop(name).pages)
-
-    def enqueue(self, jobs: list[Job]) -> None:
-        waiting = list(self.waiting)
-        for job in sorted(jobs):
-            bisect.insort(waiting, job)
-        self.waiting = tuple(waiting)
 
     def requeue(self, row: int, *, borrows: bool) -> None:
         """Sends a row's request back to the queue with its committed output. A token in flight is sampled again."""
@@ -367,7 +362,7 @@ class Draft:
                 )
             )
             self.vacate(member)
-        self.enqueue([jobs[0]._replace(followers=tuple(jobs[1:]))])
+        self.waiting = self.waiting.changed(add=[jobs[0]._replace(followers=tuple(jobs[1:]))])
 
     def inherit(self, row: int, parent: int) -> None:
         """Gives a row the output of another of the same length."""

@@ -32,15 +32,15 @@ def submit(state: State, requests: Iterable[Request]) -> State:
 def submit_any(state: State, requests: Iterable[Request]) -> State:
     """`submit` for the engine, which runs beams through `groups.fork_beams`."""
     draft = Draft(state)
-    taken = {job.request.request_id for job in (*state.waiting, *state.jobs) if job}
+    taken = {job.request.request_id for job in state.jobs if job}
     jobs = []
     for request in requests:
-        if request.request_id in taken:
+        if request.request_id in taken or request.request_id in state.waiting:
             checks.refuse("request_id", "different from those of unfinished requests", request.request_id)
         taken.add(request.request_id)
         jobs.append(make_job(request, draft.num_arrivals, state.limits))
         draft.num_arrivals += 1
-    draft.enqueue(jobs)
+    draft.waiting = state.waiting.changed(add=jobs)
     return draft.freeze()
 
 
@@ -69,7 +69,7 @@ def abort(state: State, request_ids: Iterable[str]) -> State:
     if isinstance(request_ids, str):
         checks.refuse("request_ids", "a list", request_ids)
     draft, ids = Draft(state), set(request_ids)
-    draft.waiting = tuple(job for job in state.waiting if job.request.request_id not in ids)
+    draft.waiting = state.waiting.changed(remove=filter(None, map(state.waiting.find, ids)))
     for row, job in enumerate(state.jobs):
         if job and job.request.request_id in ids:
             draft.vacate(row)

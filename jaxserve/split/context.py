@@ -61,7 +61,7 @@ class Context:
     @property
     def queued(self) -> bool:
         """Whether a peer's prompt waits for a row."""
-        return bool(self._pulls) and any(job.request.request_id in self._pulls for job in self._engine.state.waiting)
+        return any(name in self._engine.state.waiting for name in self._pulls)
 
     def takes(self, request: Request) -> bool:
         return request.request_id in self._pulls or bool(request.handover and request.handover.keep)

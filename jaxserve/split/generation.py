@@ -44,6 +44,7 @@ class Generation:
         self._ahead = min(_AHEAD * len(peers), _MOST_AHEAD)
         self._threads = ThreadPoolExecutor(2 * self._ahead, "jaxserve-generation")  # cancelled ones linger briefly
         self._held: list[_Held] = []  # in the scheduler's order
+        self._ranks: dict[str, tuple[int, int]] = {}  # of those
         self._fetching: dict[str, tuple[Request, Fetch, Peer, int]] = {}
         self._fetched: dict[str, int] = {}  # of the live requests that got all their pages: the tokens in those
         self._arrivals = itertools.count()
@@ -53,12 +54,14 @@ class Generation:
 
     def hold(self, request: Request, source: Prompt | Claim) -> None:
         keys = b"" if scores_prompt(request.params) else transfers.keys_of(request, self._engine.state.limits)
-        bisect.insort(self._held, _Held((request.priority, next(self._arrivals)), request, source, keys))
+        rank = self._ranks[request.request_id] = request.priority, next(self._arrivals)
+        bisect.insort(self._held, _Held(rank, request, source, keys))
 
     def forget(self, request_ids: Collection[str]) -> None:
         gone = set(request_ids)
-        self._held = [held for held in self._held if held.request.request_id not in gone]
         for name in gone:
+            if rank := self._ranks.pop(name, None):
+                del self._held[bisect.bisect_left(self._held, (rank,))]
             self._fetched.pop(name, None)
         for name in gone & self._fetching.keys():
             self._fetching.pop(name)[1].cancel()
@@ -86,7 +89,7 @@ class Generation:
         passed: list[Request] = []
         begin = begin and not (self._held and self._is_crowded())
         while begin and self._held and self._begin(self._held[0], passed):
-            del self._held[0]
+            del self._ranks[self._held.pop(0).request.request_id]
         if passed:
             self._engine.enter(passed)
 
@@ -98,6 +101,8 @@ class Generation:
     def _is_crowded(self) -> bool:
         """Whether the queue has let go of pages that were fetched. Another transfer would now evict those."""
         state = self._engine.state
+        if len(state.waiting) > len(self._fetched):
+            return any(name in state.waiting and name not in state.inbound for name in self._fetched)
         names = (job.request.request_id for job in state.waiting)
         return any(name in self._fetched and name not in state.inbound for name in names)
 
