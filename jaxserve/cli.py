@@ -15,7 +15,7 @@ from typing import Annotated, Any, get_type_hints
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from jaxserve import __version__, checks
+from jaxserve import __version__, checks, files
 from jaxserve.bench.options import LoadOptions, OfflineOptions
 from jaxserve.config import EngineOptions, flag
 from jaxserve.convert import convert
@@ -26,7 +26,6 @@ from jaxserve.params import DEFAULTS, SamplingParams
 from jaxserve.replicas.options import ReplicaOptions
 from jaxserve.request import RequestOutput
 from jaxserve.server import arguments, supervisor
-from jaxserve.server.config_files import read_bytes
 from jaxserve.server.log import log_to_stderr
 from jaxserve.server.options import ServerOptions
 from jaxserve.simulate.options import SimulateOptions
@@ -124,7 +123,7 @@ def _with_adapter(adapter: str | None, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_images(paths: list[Path] | None) -> list[bytes]:
-    return [read_bytes(path, f"--image {path}", images.MAX_IMAGE_BYTES) for path in paths or ()]
+    return [files.read_bytes(path, f"--image {path}", images.MAX_IMAGE_BYTES) for path in paths or ()]
 
 
 def _was_given(context: typer.Context, name: str) -> bool:
@@ -325,7 +324,7 @@ def generate(
 def _transcribe(options: EngineOptions, path: Path, params: SamplingParams, as_json: bool, **settings: Any) -> None:
     if asked := [name for name in _JSON_ONLY if getattr(params, name) != DEFAULTS[name]]:
         raise InvalidInputError(f"{flag(asked[0])} cannot be given with --audio")
-    recording = read_bytes(path, f"--audio {path}", audio.MAX_BYTES)
+    recording = files.read_bytes(path, f"--audio {path}", audio.MAX_BYTES)
     with _streaming(options) as (llm, runner):
         result = runner.run(llm.transcribe(recording, params, **settings))
         print(json.dumps(dataclasses.asdict(result)) if as_json else result.text, flush=True)
@@ -357,12 +356,14 @@ def chat(
 
 
 def _typed_lines() -> Iterator[str]:
-    if interactive := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - gives `input` editing and history
+    if not sys.stdin.isatty():
+        yield from (line.removesuffix("\n") for line in files.lines(sys.stdin.buffer, "standard input") if line.strip())
+        return
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - gives `input` editing and history
     with contextlib.suppress(EOFError):
         while True:
-            if (line := input("> " if interactive else "")).strip():
+            if (line := input("> ")).strip():
                 yield line
 
 

@@ -10,10 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from jaxserve import checks
+from jaxserve import checks, files
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
-from jaxserve.server import config_files
 from jaxserve.server.foreign_flags import (
     ALWAYS_ON,
     ALWAYS_SO,
@@ -139,7 +138,7 @@ class _Reader:
         return flags, unknown
 
     def config(self, path: str) -> Flags:
-        entries = config_files.read_yaml(Path(path), f"--config {path}")
+        entries = files.read_yaml(Path(path), f"--config {path}")
         if not isinstance(entries, dict | None):
             raise InvalidInputError(f"--config {path} must map the names of flags to their values")
         flags: Flags = {}

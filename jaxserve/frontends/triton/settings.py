@@ -7,15 +7,14 @@ from typing import Any, NoReturn
 
 from google.protobuf import text_format
 
-from jaxserve import checks
+from jaxserve import checks, files
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.triton.messages import message
-from jaxserve.server import config_files
 
 _PLACEHOLDER = re.compile(r"\$\{\w*\}")
 # The fields that may be left unfilled. max_batch_size and decoupled may not: they decide how clients must call.
 _UNFILLED = re.compile(
-    r"\b(count|data_type|max_queue_size|max_queue_delay_microseconds|preferred_batch_size) *: *(\[ *)?\$\{\w*\}"
+    r"\b(count|data_type|max_queue_size|max_queue_delay_microseconds|preferred_batch_size)(\s*:\s*)(\[\s*)?\$\{\w*\}"
 )
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 # These say what a model is. Every other field is a setting.
@@ -51,7 +50,7 @@ class Settings:
         given = dict(_fields(self.config)) | {key: one.string_value for key, one in self.config.parameters.items()}
         self._spelt: dict[str, str] = {}
         if self.has_yaml:
-            if not isinstance(entries := config_files.read_yaml(yaml, str(yaml)), dict):
+            if not isinstance(entries := files.read_yaml(yaml, str(yaml)), dict):
                 raise InvalidInputError(f"{yaml} must map the LLM API's arguments to their values")
             for key, value in _flattened(entries):
                 given[name := _YAML_NAMES.get(key, key)], self._spelt[name] = value, key
@@ -106,7 +105,7 @@ class Settings:
 
 
 def _parse(path: Path) -> Any:
-    text = _UNFILLED.sub(_unset, config_files.read_text(path, str(path)))
+    text = _UNFILLED.sub(_unset, files.read_text(path, str(path)))
     try:
         return text_format.Parse(text, message("ModelConfig")())
     except text_format.ParseError as error:
@@ -118,7 +117,7 @@ def _parse(path: Path) -> Any:
 
 def _unset(field: re.Match[str]) -> str:
     """The tensors whose type is left open hold floats."""
-    return f"{field[1]}: {field[2] or ('TYPE_FP32' if field[1] == 'data_type' else 0)}"
+    return f"{field[1]}{field[2]}{field[3] or ('TYPE_FP32' if field[1] == 'data_type' else 0)}"
 
 
 def _fields(config: Any) -> Iterator[tuple[str, str]]:

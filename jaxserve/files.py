@@ -1,0 +1,89 @@
+"""Reads the files that users write. `source` is how a message names the file.
+
+Text is UTF-8, with a BOM or none and any line ends. JSON and YAML go to their libraries as bytes, and those read UTF-16
+too.
+"""
+
+import contextlib
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from jaxserve.errors import InvalidInputError
+
+MAX_BYTES = 1 << 20
+_MAX_YAML_NESTING = 32
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # UTF-16 with no BOM, and what `surrogateescape` makes of a stray byte
+_YAML_NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+
+
+@contextlib.contextmanager
+def opened(path: Path, source: str) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InvalidInputError(f"{source} cannot be read: {error.strerror}") from None
+
+
+def read_bytes(path: Path, source: str, most: int = MAX_BYTES) -> bytes:
+    with opened(path, source) as file:
+        raw = file.read(most + 1)
+    if len(raw) > most:
+        raise InvalidInputError(f"{source} is larger than {most} bytes")
+    return raw
+
+
+def lines(file: BinaryIO, source: str) -> Iterator[str]:
+    """Each as soon as it has come, with "\\n" for its line end."""
+    with io.TextIOWrapper(file, "utf-8-sig", "surrogateescape") as text:
+        for number, line in enumerate(text, 1):
+            if _NOT_TEXT.search(line):
+                raise InvalidInputError(f"{source}, line {number}: the text is not UTF-8. Save it in that encoding")
+            yield line
+
+
+def read_text(path: Path, source: str, most: int = MAX_BYTES) -> str:
+    return "".join(lines(io.BytesIO(read_bytes(path, source, most)), source))
+
+
+def parse_json(raw: bytes, source: str) -> Any:
+    try:
+        return json.loads(raw)
+    except UnicodeDecodeError:
+        raise InvalidInputError(f"{source} is not UTF-8. Save it in that encoding") from None
+    except RecursionError:
+        raise InvalidInputError(f"{source} is nested too deeply") from None
+    except ValueError as error:
+        raise InvalidInputError(f"{source} is not valid JSON ({error})") from None
+
+
+def read_yaml(path: Path, source: str) -> Any:
+    """A number that is a key's value, or in its list, stays text: to YAML, the names 0123 and 1.10 are 83 and 1.1."""
+    import yaml
+
+    raw, depth = read_bytes(path, source), 0
+    try:
+        for event in yaml.parse(raw, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MAX_YAML_NESTING:  # each open level slows every later token
+                raise InvalidInputError(f"{source} is nested more than {_MAX_YAML_NESTING} deep")
+            if isinstance(event, yaml.AliasEvent):  # they can multiply without end
+                raise InvalidInputError(f"{source} may not use YAML's aliases")
+        if (root := yaml.compose(raw, yaml.SafeLoader)) is None:
+            return None
+        values = [value for _, value in root.value] if isinstance(root, yaml.MappingNode) else []
+        for node in itertools.chain(values, *(one.value for one in values if isinstance(one, yaml.SequenceNode))):
+            if node.tag in _YAML_NUMBERS:
+                node.tag = "tag:yaml.org,2002:str"
+        return yaml.constructor.SafeConstructor().construct_document(root)
+    except InvalidInputError:
+        raise
+    except yaml.reader.ReaderError as error:
+        raise InvalidInputError(f"{source} is not UTF-8 text ({error.reason}). Save it in that encoding") from None
+    except Exception as error:  # a date such as 2024-13-01, or a tag on the wrong value, raises what it leads to
+        raise InvalidInputError(f"{source} is not valid YAML: {error}") from None
