@@ -16,11 +16,19 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for tests/parallel
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# With `--hypothesis-profile=fuzz`, the tests whose count is `examples(n)` run that many times more, on fresh seeds.
+FUZZ_FACTOR = int(os.environ.get("JAXSERVE_FUZZ_FACTOR", "50"))
+settings.register_profile("fuzz", derandomize=False, deadline=None, database=None, max_examples=100 * FUZZ_FACTOR)
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.server.shared"]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def examples(count):
+    """Settings for `count` examples under the usual profile, and more under a longer one."""
+    return settings(max_examples=count * settings().max_examples // 100)
 
 
 @functools.cache
