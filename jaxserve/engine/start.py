@@ -13,7 +13,7 @@ import jax
 
 from jaxserve import models
 from jaxserve.config import EncoderInfo, EngineInfo, EngineOptions
-from jaxserve.engine import applicable
+from jaxserve.engine import applicable, exhaustion
 from jaxserve.errors import InvalidInputError
 from jaxserve.models import kinds, streamed
 from jaxserve.models.drafts import open_draft
@@ -35,7 +35,7 @@ def start(options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = F
     phases = _Phases()
     with phases.timed("device"):
         mesh = meshes.current() or meshes.choose(options)
-    with meshes.using(mesh):
+    with meshes.using(mesh), exhaustion.refusing_the_start():
         return _start(options, tokenizer, warm, phases)
 
 
