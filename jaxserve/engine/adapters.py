@@ -1,5 +1,6 @@
 """Knows adapters by name, keeps those used last in host memory, and holds requests while others are read again."""
 
+import heapq
 import itertools
 import reprlib
 import time
@@ -58,9 +59,12 @@ class Adapters:
         self.version = 0  # of the names
         self._staged: OrderedDict[str, Any] = OrderedDict()  # by digest, the least recently used first
         self._reading: dict[str, tuple[Content, Future[Any]]] = {}  # each has a place beside the staged
-        self.held: dict[str, tuple[Request, Content]] = {}  # in the order of arrival
+        self.held: dict[str, tuple[Request, Content]] = {}
+        self._lines: dict[str, OrderedDict[str, int]] = {}  # the same by digest, each id with the turn of its arrival
+        self._arrivals = itertools.count()
         self.users: dict[str, tuple[str, str]] = {}  # the name and digest, of each live request that is not held
         self._uses = Counter[str]()
+        self._asked = Counter[str]()  # names, of the users and of the held
         self._fresh: dict[str, float] = {}
         self._leaving: str | None = None  # takes no more requests, so that a held one gets its place in the end
         self._reader = ThreadPoolExecutor(1, "jaxserve-adapter")
@@ -138,10 +142,13 @@ class Adapters:
         for request in requests:
             if request.adapter is None:
                 ready.append(request)
-            elif (content := self._names[request.adapter]).digest in self._staged and content.digest != self._leaving:
+                continue
+            self._asked[request.adapter] += 1
+            if (content := self._names[request.adapter]).digest in self._staged and content.digest != self._leaving:
                 ready.append(self._use(request, content.digest))
             else:
                 self.held[request.request_id] = request, content
+                self._lines.setdefault(content.digest, OrderedDict())[request.request_id] = next(self._arrivals)
         return ready
 
     def release(self, *, idle: bool) -> tuple[list[Request], list[Event]]:
@@ -152,11 +159,15 @@ class Adapters:
             time.sleep(_IDLE_SECONDS / 5)
         ready, failed = self._finish_reads()
         full, self._leaving = False, None
-        for request_id, (request, content) in list(self.held.items()):
+        # In the order of arrival. If the first of a line stays, so do the others.
+        firsts = sorted(map(_first, self._lines.values()))
+        while firsts:
+            _, content = self.held[request_id := heapq.heappop(firsts)[1]]
             if content.digest in self._staged:
                 if content.digest != self._leaving:
-                    del self.held[request_id]
-                    ready.append(self._use(request, content.digest))
+                    ready.append(self._use(self._unhold(request_id), content.digest))
+                    if line := self._lines.get(content.digest):
+                        heapq.heappush(firsts, _first(line))
             elif content.digest not in self._reading and not full:
                 if full := not self._make_room():
                     self._choose_leaver()
@@ -167,16 +178,16 @@ class Adapters:
     def forget(self, request_ids: Collection[str]) -> None:
         """They have ended."""
         for request_id in request_ids:
-            if self.held.pop(request_id, None) and not self.held:
-                self._leaving = None
+            if request_id in self.held:
+                _discount(self._asked, str(self._unhold(request_id).adapter))
+                self._leaving = self._leaving if self.held else None
             if user := self.users.pop(request_id, None):
-                self._uses[digest := user[1]] -= 1
-                if not self._uses[digest]:
-                    del self._uses[digest]
-                    self._drop_if_orphaned(digest)
+                _discount(self._asked, user[0])
+                _discount(self._uses, user[1])
+                if user[1] not in self._uses:
+                    self._drop_if_orphaned(user[1])
         if self._reading and request_ids:
-            wanted = {content.digest for _, content in self.held.values()}
-            for digest in self._reading.keys() - wanted:
+            for digest in [digest for digest in self._reading if digest not in self._lines]:
                 self._reading.pop(digest)[1].cancel()
 
     def in_use(self, waiting_requests: Iterable[str]) -> dict[str, Any]:
@@ -209,6 +220,13 @@ class Adapters:
         staged = self._staged.get(adapter.digest)
         return stage(adapter) if staged is None else staged
 
+    def _unhold(self, request_id: str) -> Request:
+        request, (digest, _) = self.held.pop(request_id)
+        del self._lines[digest][request_id]
+        if not self._lines[digest]:
+            del self._lines[digest]
+        return request
+
     def _use(self, request: Request, digest: str) -> Request:
         self.users[request.request_id] = str(request.adapter), digest
         self._uses[digest] += 1
@@ -222,11 +240,12 @@ class Adapters:
             read, reading = self._reading.pop(digest)
             if (error := reading.exception()) is None:
                 self._staged[digest] = reading.result()
-            for request_id, (request, content) in list(self.held.items()):
-                if content.digest == digest and error is None:
-                    ready.append(self._use(self.held.pop(request_id)[0], digest))
-                elif content == read:  # another folder may still have the same content
-                    del self.held[request_id]
+            for request_id in list(self._lines.get(digest, ())):
+                if error is None:
+                    ready.append(self._use(self._unhold(request_id), digest))
+                elif self.held[request_id][1] == read:  # another folder may still have the same content
+                    request = self._unhold(request_id)
+                    _discount(self._asked, str(request.adapter))
                     reason = f"the adapter {request.adapter!r:.200} could not be read again: {error}"
                     failed.append(Event(request_id, None, "error", error=reason))
         return ready, failed
@@ -255,8 +274,8 @@ class Adapters:
             self._forget_tensors(self._leaving)
 
     def _drop_if_orphaned(self, digest: str) -> None:
-        holders = itertools.chain(self._names.values(), (content for _, content in self.held.values()))
-        if digest in self._staged and digest not in self._uses and all(one.digest != digest for one in holders):
+        needed = digest in self._uses or digest in self._lines
+        if digest in self._staged and not needed and all(one.digest != digest for one in self._names.values()):
             self._evict(digest)
 
     def _evict(self, digest: str) -> None:
@@ -268,3 +287,14 @@ class Adapters:
         for name in [name for name, content in self._names.items() if content == (digest, None)]:
             del self._names[name]
             self.version += 1
+
+
+def _first(line: OrderedDict[str, int]) -> tuple[int, str]:
+    request_id = next(iter(line))
+    return line[request_id], request_id
+
+
+def _discount(counts: Counter[str], key: str) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

@@ -1,8 +1,11 @@
 """Holds guided requests back while threads compile their grammars for the model's vocabulary."""
 
+import contextlib
 import functools
+import itertools
+import queue
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import fields
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -24,21 +27,32 @@ _SLICES = [r"[\x20\x0A\x0D\x09]+"] + [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for mo
 class Grammars:
     def __init__(self, tokenizer: Tokenizer | None, info: EngineInfo) -> None:
         self.held: dict[str, tuple[Request, Future[tuple[LLMatcher, int]]]] = {}
+        self._arrivals, self._done = itertools.count(), queue.SimpleQueue[tuple[int, str]]()
         threads = ThreadPoolExecutor(_THREADS, "jaxserve-grammar")
         # Takes a second, and holds the GIL meanwhile. So a server does it before it is ready.
         vocabulary = self.vocabulary = functools.cache(lambda: threads.submit(_vocabulary, tokenizer, info))
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(lambda text: threads.submit(_compile, vocabulary(), text))
 
     def hold(self, requests: Iterable[Request]) -> None:
-        self.held |= {request.request_id: (request, self._compiled(request.grammar)) for request in requests}
+        for request in requests:
+            _, compiling = self.held[request.request_id] = request, self._compiled(request.grammar)
+            entry = next(self._arrivals), request.request_id
+            if compiling.done():  # it would keep a callback for as long as it is cached
+                self._done.put(entry)
+            else:
+                compiling.add_done_callback(functools.partial(_tell, self._done, entry))
 
     def release(self, *, idle: bool) -> tuple[list[Request], list[Event]]:
         """The requests that can now run, and the last events of those that never will."""
-        if idle:
-            wait({compiling for _, compiling in self.held.values()}, _IDLE_SECONDS, FIRST_COMPLETED)
+        done: list[tuple[int, str]] = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                done.append(self._done.get(idle and not done and bool(self.held), _IDLE_SECONDS))
         ready: list[Request] = []
         failed = []
-        for name in [name for name, (_, compiling) in self.held.items() if compiling.done()]:
+        for _, name in sorted(done):
+            if name not in self.held or not self.held[name][1].done():  # aborted, and perhaps its id is another's now
+                continue
             request, compiling = self.held.pop(name)
             if error := compiling.exception():
                 reason = f"{guide_field(request.params)} cannot be used: {one_line(str(error))}"
@@ -48,6 +62,10 @@ class Grammars:
                 values = {field.name: getattr(request, field.name) for field in fields(Request)}
                 ready.append(GuidedRequest(**values, matcher=matcher, mask_words=words))
         return ready, failed
+
+
+def _tell(done: queue.SimpleQueue[tuple[int, str]], entry: tuple[int, str], compiled: object) -> None:
+    done.put(entry)
 
 
 def _vocabulary(tokenizer: Tokenizer | None, info: EngineInfo) -> LLTokenizer:

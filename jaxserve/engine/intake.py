@@ -207,7 +207,9 @@ def _integers(field: str, tokens: Any, limit: int | None = None) -> list[int]:
         raise InvalidInputError(f"{field} must have at least one token")
     if limit is not None:
         _check_length(field, len(tokens), limit)
-    if not all(issubclass(kind, numbers.Integral) and kind is not bool for kind in set(map(type, tokens))):
+    if (kinds := set(map(type, tokens))) == {int}:
+        return list(tokens)
+    if not all(issubclass(kind, numbers.Integral) and kind is not bool for kind in kinds):
         checks.refuse(field, "a list of integers", tokens)
     return list(map(int, tokens))
 

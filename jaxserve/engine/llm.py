@@ -158,7 +158,7 @@ class LLM:
         with _interrupts_between_steps() as interrupts:
             try:
                 while (queue or live) and not interrupts:
-                    # The scheduler copies its queue, so it sees only a window of a large job.
+                    # Only a window of a large job has its transcripts and page keys in memory.
                     if queue and engine.num_waiting < (rows := engine.info.max_num_seqs):
                         window = [queue.popleft() for _ in range(min(rows, len(queue)))]
                         live |= {

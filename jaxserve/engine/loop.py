@@ -13,7 +13,6 @@ from jaxserve import errors
 from jaxserve.engine.link import Link, Message
 from jaxserve.engine.loads import Loads
 from jaxserve.engine.messages import (
-    MAX_QUEUED_BYTES,
     Abort,
     AbortChoice,
     AdapterNames,
@@ -25,6 +24,7 @@ from jaxserve.engine.messages import (
     Load,
     LoadTensors,
     Order,
+    QueuedBytes,
     Refused,
     Scheduled,
     Stats,
@@ -79,7 +79,7 @@ class StepLoop:
         self._metrics, self._split = metrics, split
         self._links = [Link(connection, ToLoop) for connection in connections]
         self._owners: dict[str, Link] = {}  # of the live requests
-        self._queued_bytes: dict[str, int] = {}  # of those that have arrays and no event yet
+        self._queued_bytes = QueuedBytes()  # of those that have arrays and no event yet
         self._loads = Loads(engine.adapters)
         self._told = dict.fromkeys(self._links, engine.adapters.version)  # which names each client was last sent
         self._version = engine.adapters.version
@@ -144,7 +144,7 @@ class StepLoop:
             batches[owner].append(event)
         if self._queued_bytes:
             for event in events:
-                self._queued_bytes.pop(event.request_id, None)
+                self._queued_bytes.release(event.request_id)
         for link, batch in batches.items():
             if link is not None:
                 self._send(link, Stepped(batch))
@@ -185,7 +185,7 @@ class StepLoop:
         if live := [request_id for request_id in aborts if self._owners.pop(request_id, None)]:
             self._engine.abort(live)
             for request_id in live:
-                self._queued_bytes.pop(request_id, None)
+                self._queued_bytes.release(request_id)
         if arrivals:
             self._admit(list(arrivals.values()))
         for link, order in orders:  # after the arrivals, which an unload must not overtake
@@ -219,12 +219,9 @@ class StepLoop:
         return True
 
     def _reserve(self, link: Link, request: Request) -> bool:
-        if size := array_bytes(request):
-            if self._queued_bytes and size + sum(self._queued_bytes.values()) > MAX_QUEUED_BYTES:
-                self._send(link, Refused(request.request_id, too_many_bytes()))
-                return False
-            self._queued_bytes[request.request_id] = size
-        return True
+        if not (fits := self._queued_bytes.reserve(request.request_id, array_bytes(request))):
+            self._send(link, Refused(request.request_id, too_many_bytes()))
+        return fits
 
     def _obey(self, link: Link, order: Order) -> None:
         try:

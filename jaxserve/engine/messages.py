@@ -20,6 +20,29 @@ def too_many_bytes() -> str:
     return f"the queue is full: its requests' images, audio and other arrays may take {MAX_QUEUED_BYTES >> 20} MiB"
 
 
+class QueuedBytes:
+    """The sizes of the arrays that wait, by their requests. One request may have any size."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[str | int, int] = {}
+        self._total = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._sizes)
+
+    def reserve(self, key: str | int, size: int) -> bool:
+        """False if there is no room."""
+        if size:
+            if self._sizes and self._total + size > MAX_QUEUED_BYTES:
+                return False
+            self._sizes[key] = size
+            self._total += size
+        return True
+
+    def release(self, key: str | int) -> None:
+        self._total -= self._sizes.pop(key, 0)
+
+
 class Tensor(msgspec.Struct, array_like=True):
     data: memoryview  # into the message as it was received, so that no step waits for a copy
     dtype: str

@@ -18,7 +18,7 @@ from jaxserve import (
     SamplingParams,
 )
 from jaxserve.config import EngineOptions
-from jaxserve.engine import client, loop
+from jaxserve.engine import client, loop, messages
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.link import Link
 from jaxserve.engine.messages import Abort, Answer, Tensor
@@ -132,7 +132,7 @@ def soft_prompt(rows):
 
 
 def test_the_arrays_of_queued_requests_are_bounded(serve, monkeypatch):
-    monkeypatch.setattr(loop, "MAX_QUEUED_BYTES", 1000)
+    monkeypatch.setattr(messages, "MAX_QUEUED_BYTES", 1000)
 
     async def test(one, other):
         with await one.open(soft_prompt(50), HELD) as running:
