@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxserve import errors
+from jaxserve.engine import exhaustion
 from jaxserve.engine.link import Link, Message
 from jaxserve.engine.loads import Loads
 from jaxserve.engine.messages import (
@@ -36,6 +37,7 @@ from jaxserve.engine.messages import (
     array_bytes,
     too_many_bytes,
 )
+from jaxserve.engine.watchdog import Pulse
 from jaxserve.request import Event, Request
 
 if TYPE_CHECKING:
@@ -52,7 +54,8 @@ _READ_SECONDS, _READ_SHARE = 0.002, 0.25
 
 def describe(error: BaseException) -> str:
     """An unexpected error in one line."""
-    return ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
+    line = ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
+    return f"{exhaustion.ADVICE} ({line})" if exhaustion.is_exhaustion(error) else line
 
 
 def queue_is_full(max_queued_requests: int) -> str:
@@ -74,9 +77,10 @@ class StepLoop:
         max_concurrent_requests: int | None = None,
         metrics: "Recorder | None" = None,
         split: "Split | None" = None,
+        pulse: Pulse | None = None,
     ) -> None:
         self._engine, self._max_queued, self._max_live = engine, max_queued_requests, max_concurrent_requests
-        self._metrics, self._split = metrics, split
+        self._metrics, self._split, self._pulse = metrics, split, pulse or Pulse()
         self._links = [Link(connection, ToLoop) for connection in connections]
         self._owners: dict[str, Link] = {}  # of the live requests
         self._queued_bytes = QueuedBytes()  # of those that have arrays and no event yet
@@ -100,8 +104,16 @@ class StepLoop:
                     link.send(Failed(f"the engine failed: {describe(error)}"))
                 raise
             finally:
+                self._pulse.rest()
                 for link in self._links:
                     link.socket.close()
+
+    def abandon(self, reason: str) -> None:
+        """Tells the clients of a hang, from another thread. If the step ever returns, the loop ends."""
+        for link in list(self._links):
+            with contextlib.suppress(OSError):  # it has just returned, and failed
+                link.send(Failed(reason))
+                link.socket.shutdown(socket.SHUT_RDWR)
 
     def _turn(self) -> None:
         engine, began = self._engine, time.monotonic()
@@ -116,7 +128,10 @@ class StepLoop:
             self._spread_names()
         patience = max(_READ_SECONDS, _READ_SHARE * (time.monotonic() - began))
         sleep = 0 if engine.busy else _POLL_SECONDS if self._loads.pending else None
-        if ready := self._selector.select(sleep if self._split is None else self._split.patience(sleep)):
+        self._pulse.rest()
+        ready = self._selector.select(sleep if self._split is None else self._split.patience(sleep))
+        self._pulse.work()
+        if ready:
             self._attend(ready, time.monotonic() + patience)
 
     def _step(self) -> None:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 
@@ -50,6 +50,7 @@ class Program:
     # For the whole process. What came from the store is not counted.
     built = 0
     lowering_seconds = 0.0
+    under_way: ClassVar[set[object]] = set()  # the programs that a call is compiling or loading, on first use
 
     def __init__(
         self,
@@ -103,7 +104,14 @@ class Program:
         return compiled
 
     def __call__(self, variant: Hashable, *args: Any) -> Any:
-        return (self._variants.get(variant) or self.compile(variant, *args))(*args)
+        return (self._variants.get(variant) or self._first_use(variant, args))(*args)
+
+    def _first_use(self, variant: Hashable, args: tuple[Any, ...]) -> jax.stages.Compiled:
+        Program.under_way.add(self)
+        try:
+            return self.compile(variant, *args)
+        finally:
+            Program.under_way.discard(self)
 
 
 class Call(NamedTuple):
