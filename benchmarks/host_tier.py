@@ -71,7 +71,7 @@ class Bench:
 
     def plain_ms(self) -> float:
         """The quickest of computing prompts with no copy beside them. The cache must be empty, so none evicts."""
-        with mock.patch.object(self.engine.mover, "store_ahead", lambda state, _: state):
+        with mock.patch.object(self.engine.mover, "store_ahead", lambda _: None):
             return min(self.run(self.prompt()).first_ms for _ in range(self.engine.info.kv_cache_tokens // self.length))
 
     def round(self) -> dict[str, Run]:

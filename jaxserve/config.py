@@ -21,6 +21,7 @@ QUANTIZED_FORMATS = {
 }
 MOST_LORAS, MOST_LORA_RANK, MOST_SLOT_RANKS = 64, 256, 2048
 MOST_SHARDS = 1024
+MOST_REPLAY_STEPS = 65536
 MOST_ADAPTERS = 4096  # that have a name at one time
 MOST_ROWS = 2**16 - 1  # a page's references are counted in 16 bits
 
@@ -82,12 +83,24 @@ class EngineOptions:
         default=None, metadata={"help": "ID,ID,... of this host's devices to use. Default: the first ones."}
     )  # then a sorted tuple
     attention_backend: str = option("auto", "The kernels: hopper, ampere or xla. auto: the best for the card.")
+    deterministic: bool = option(
+        False, "A request's tokens and logprobs have the same bits in any batch. It is slower."
+    )
     enable_prefix_caching: bool = option(True, "Reuse the cached pages of earlier prompts that start the same way.")
     batch_scheduler_policy: str = option(
         "max_utilization", "max_utilization preempts when pages run out; guaranteed_no_evict admits only what can end."
     )
     compile_cache_dir: str | None = option(None, "A folder to keep compiled programs in, for a quicker next start.")
+    replay_dir: str | None = option(
+        None,
+        "A folder for the scheduler's history, after a crash or a stall. A server's: ~/.local/state/jaxserve/replay.",
+    )
+    replay_steps: int = option(4096, "Most steps of that history. 0 keeps none.")
+    replay_tokens: bool = option(False, "Put the token ids of prompts and outputs in it.")
     max_queued_requests: int = option(4096, "Most requests waiting to run. A server or AsyncLLM refuses more.")
+    step_timeout: float = option(
+        300.0, "Seconds after which a server or AsyncLLM takes a step to hang, and ends. 0: never."
+    )
     enable_lora: bool = option(False, "Keep slots for adapters, even with no lora_modules.")
     lora_modules: Any = field(default=None, metadata={"help": "NAME=PATH of a PEFT adapter."})  # then a dict
     max_loras: int = option(8, "Slots on the device: most adapters in one step.")
@@ -119,8 +132,10 @@ class EngineOptions:
                 "max_prompt_embedding_table_size", self.max_prompt_embedding_table_size, 0
             ),
             "max_queued_requests": checks.integer("max_queued_requests", self.max_queued_requests, 1),
+            "step_timeout": checks.number("step_timeout", self.step_timeout, 0, 86400),
+            "replay_steps": checks.integer("replay_steps", self.replay_steps, 0, MOST_REPLAY_STEPS),
         }
-        for name in ("model", "tokenizer", "download_dir", "compile_cache_dir"):
+        for name in ("model", "tokenizer", "download_dir", "compile_cache_dir", "replay_dir"):
             if isinstance(value := getattr(self, name), os.PathLike):
                 plain[name] = os.fspath(value)
         for name, low in {
@@ -139,7 +154,14 @@ class EngineOptions:
         for name in ("kv_cache_free_gpu_mem_fraction", "cross_kv_cache_fraction"):
             if (fraction := getattr(self, name)) is not None:
                 plain[name] = checks.number(name, fraction, 0, 1, above_low=True)
-        for name in ("skip_tokenizer_init", "trust_remote_code", "enable_prefix_caching", "enable_lora"):
+        for name in (
+            "skip_tokenizer_init",
+            "trust_remote_code",
+            "enable_prefix_caching",
+            "enable_lora",
+            "replay_tokens",
+            "deterministic",
+        ):
             plain[name] = checks.boolean(name, getattr(self, name))
         if self.lora_modules is not None:
             plain["lora_modules"] = _named_adapters(self.lora_modules) or None
@@ -155,8 +177,11 @@ class EngineOptions:
         for name, value in plain.items():
             object.__setattr__(self, name, value)
         checks.text("model", self.model, 4096)
-        if self.compile_cache_dir is not None:
-            checks.text("compile_cache_dir", self.compile_cache_dir, 4096)
+        for name in ("compile_cache_dir", "replay_dir"):
+            if (folder := getattr(self, name)) is not None:
+                checks.text(name, folder, 4096)
+        if not self.replay_steps and (self.replay_dir or self.replay_tokens):
+            raise InvalidInputError("replay_dir and replay_tokens cannot be given with a replay_steps of 0")
         checks.one_of("quantization", self.quantization, (None, *QUANTIZATIONS, *QUANTIZED_FORMATS))
         checks.one_of("attention_backend", self.attention_backend, ("auto", "hopper", "ampere", "xla"))
         checks.one_of("kv_cache_dtype", self.kv_cache_dtype, ("auto", "fp8", "fp8_e4m3", "fp8_e5m2"))
@@ -166,6 +191,8 @@ class EngineOptions:
         checks.no_remote_code(self.trust_remote_code)
         if self.kv_cache_host_memory_bytes and not self.enable_prefix_caching:
             raise InvalidInputError("kv_cache_host_memory_bytes needs enable_prefix_caching")
+        if self.deterministic and self.speculative_config is not None:
+            raise InvalidInputError("speculative_config cannot be used with deterministic: drafts depend on the batch")
         self._check_slots()
 
     @property
@@ -303,6 +330,7 @@ class EngineInfo:
     max_num_images: int = 0
     max_prompt_embedding_table_size: int = 0
     kv_instance: str = ""  # with a server's kv_role: random, and new with each start
+    deterministic: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

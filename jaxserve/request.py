@@ -76,6 +76,7 @@ class Request:
     banned_first: tuple[int, ...] = ()  # ids that the first output token may not be
     retention: tuple[Retention, ...] = ()
     handover: Handover | None = None
+    label: str | None = None  # the id that its client knows, if that is not `request_id`
 
 
 class Detail(msgspec.Struct, array_like=True, gc=False):
@@ -101,6 +102,7 @@ class Event(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     more: bool = False  # with a `finish_reason`: other choices go on
     detail: Detail | None = None
     drafts: tuple[int, int] | None = None  # on a step's first event: how many were verified, and how many accepted
+    weight_version: int = 0  # of the weights that made it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -135,3 +137,5 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     prompt_logits: Float32[np.ndarray, "prompt vocab"] | None = None
     encoder_prompt_token_ids: list[int] | None = None  # if the model has an encoder for text
+    weight_version: int = 0  # of the weights that made the latest token
+    first_weight_version: int = 0  # lower than that if the request spans an update

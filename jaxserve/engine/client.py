@@ -59,6 +59,7 @@ from jaxserve.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from jaxserve.metrics.recorder import Recorder
 
+UNNAMED = "-"
 _DECODERS = 4  # threads. The largest image takes about 1 GB and a few seconds, however small its file is
 
 
@@ -104,14 +105,14 @@ class EngineClient:
         prompt: intake.Prompt,
         params: SamplingParams,
         *,
-        request_id: str = "-",
+        request_id: str = UNNAMED,
         priority: int = 0,
         arrived: float | None = None,
         adapter: str | None = None,
         handover: Handover | None = None,
         retention: tuple[Retention, ...] = (),
     ) -> Stream:
-        """Submits a request. `request_id` only labels its results: the engine knows it by an id of this client's.
+        """Submits a request. `request_id` is only a label: the engine knows it by an id of this client's.
 
         A caller that has spent time on the request, as by tokenising it, gives the `time.monotonic` when it `arrived`.
         """
@@ -131,7 +132,7 @@ class EngineClient:
         messages: Sequence[Mapping[str, Any]],
         params: SamplingParams,
         *,
-        request_id: str = "-",
+        request_id: str = UNNAMED,
         priority: int = 0,
         cache_salt: str | None = None,
         adapter: str | None = None,
@@ -255,7 +256,10 @@ class EngineClient:
         engine_id = next(self._engine_ids)
         prompt = seq2seq.encoder_tokens(request) or request.prompt_token_ids
         progress = Progress(request.params, len(prompt), arrived, time.monotonic())
-        self._enqueue(engine_id, Submit(replace(request, request_id=engine_id)), array_bytes(request))
+        sent = replace(
+            request, request_id=engine_id, label=None if request.request_id == UNNAMED else request.request_id
+        )
+        self._enqueue(engine_id, Submit(sent), array_bytes(request))
         if (metrics := self._metrics if counted else None) is not None:
             metrics.queued(progress)
         withdraw = partial(self._withdraw, engine_id)

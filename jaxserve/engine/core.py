@@ -16,15 +16,18 @@ from jaxtyping import Float32
 from jaxserve import scheduler
 from jaxserve.adapters import Base
 from jaxserve.config import EngineOptions, EngineStats
+from jaxserve.engine import exhaustion
 from jaxserve.engine.adapters import Adapters
 from jaxserve.engine.beams import BeamSearch
 from jaxserve.engine.grammars import Grammars
+from jaxserve.engine.ledger import Ledger
 from jaxserve.engine.moves import Mover
 from jaxserve.engine.start import start
 from jaxserve.errors import EngineStoppedError, InvalidInputError
 from jaxserve.models import fused, kinds
 from jaxserve.models.families import FAMILIES
 from jaxserve.parallel.mesh import show_only
+from jaxserve.replay import folder
 from jaxserve.request import Event, Media, Request
 from jaxserve.runner.launched import Launched
 from jaxserve.runner.programs import compiles_so_far
@@ -48,6 +51,7 @@ class Engine:
 
     def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False) -> None:
         _show_log()
+        folder.prepare(options)
         show_only(options.gpu_device_ids)
         _warn_of_unused_gpu()
         self.adapters = Adapters(options, _base(options))  # before the weights, so that a bad one fails at once
@@ -59,23 +63,22 @@ class Engine:
         self._runner: Runner | None = runner
         self._pending: Launched | None = None
         self._split: Split | None = None
-        paging = runner.paging
-        self.mover = Mover(paging) if paging else None
         self._compiles_at_ready = compiles_so_far()
         self._searches: dict[str, BeamSearch] = {}
         self._drafts = Counter[str]()
         self._grammars = Grammars(tokenizer, info)
         if warm and tokenizer:
             self._grammars.vocabulary().exception()  # waits; a fault is for guided requests to report
-        self._state = scheduler.initial_state(
-            limits_of(
-                info,
-                enable_prefix_caching=options.enable_prefix_caching,
-                batch_scheduler_policy=options.batch_scheduler_policy,
-                num_host_blocks=paging.host_blocks if paging else 0,
-                host_block_pages=paging.block_pages if paging else 1,
-            )
+        paging = runner.paging
+        limits = limits_of(
+            info,
+            enable_prefix_caching=options.enable_prefix_caching,
+            batch_scheduler_policy=options.batch_scheduler_policy,
+            num_host_blocks=paging.host_blocks if paging else 0,
+            host_block_pages=paging.block_pages if paging else 1,
         )
+        self.ledger = Ledger(scheduler.initial_state(limits), options)
+        self.mover = Mover(paging, self.ledger) if paging else None
         types = info.dtype + (f" with {info.quantization} weights" if info.quantization else "")
         devices = f"a mesh of {runner.mesh.size} x {info.device}" if runner.mesh else info.device
         logger.info(
@@ -83,7 +86,7 @@ class Engine:
             *(info.model, types, devices, info.attention, info.kv_cache_tokens, info.max_model_len),
             fused.describe(runner.weights[0].outline, info.attention),
         )
-        if host := self._state.host:
+        if host := self.state.host:
             sizes = len(host.pool.tags) * info.block_size, host.block_pages * info.block_size
             logger.info("The host keeps %d tokens more, in blocks of %d", *sizes)
         if any((config := runner.weights[0].outline.config).windows):
@@ -101,20 +104,20 @@ class Engine:
         logger.info("%d programs were ready in %.0f s", count, time.monotonic() - began)
 
     def join(self, split: "Split") -> None:
-        """From now on it sees each request before the queue does. It pins and awaits pages through `state`."""
+        """From now on it sees each request before the queue does. It pins and awaits pages through `ledger`."""
         self._split, self._compiles_at_ready = split, compiles_so_far()
 
     def submit(self, requests: Iterable[Request]) -> None:
         self._live_runner()
         requests = list(requests)
-        self._queue(self.adapters.admit(requests))
+        self._queue(self.ledger.held("adapter_load", requests, self.adapters.admit(requests)))
         for request in requests:
             if request.params.use_beam_search:
-                self._searches[request.request_id] = BeamSearch(request, self._state.limits)
+                self._searches[request.request_id] = BeamSearch(request, self.state.limits)
 
     def abort(self, request_ids: Iterable[str]) -> None:
         request_ids = list(request_ids)
-        self._state = scheduler.abort(self._state, request_ids)
+        self.ledger.apply(scheduler.abort, request_ids)
         self.adapters.forget(request_ids)
         if self._split:
             self._split.forget(request_ids)
@@ -124,7 +127,7 @@ class Engine:
 
     def abort_choice(self, request_id: str, index: int) -> None:
         """Not for a beam."""
-        self._state = groups.abort_choice(self._state, request_id, index)
+        self.ledger.apply(groups.abort_choice, request_id, index)
 
     def encode(self, media: Sequence[Media]) -> Float32[np.ndarray, "tokens hidden"]:
         """What would stand in a prompt for them, end to end."""
@@ -135,40 +138,33 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Launches the next step, then waits for the one before it. If it raises, the engine is closed."""
-        runner, pending, mover = self._live_runner(), self._pending, self.mover
-        events: list[Event] = []
+        runner, pending, mover, apply = self._live_runner(), self._pending, self.mover, self.ledger.apply
         try:
             refused = self._release() if self._grammars.held or self.adapters.held else []
             self._tell_time()
             if mover:
-                self._state = mover.land(self._state, wait=pending is None)
-            self._state, plan = scheduler.schedule(self._state)
+                mover.land(wait=pending is None)
+            plan = apply(scheduler.schedule)
             if plan.num_tokens and (wanted := runner.speculator.wanted(plan)):
-                self._state, plan = lookahead.extend(self._state, plan, wanted)
+                plan = apply(lookahead.extend, plan, wanted)
             if mover:
-                self._state = mover.begin(self._state)
+                mover.begin()
             self._pending = runner.launch(plan) if plan.num_tokens else None
             if mover and plan.num_tokens:
-                self._state = mover.store_ahead(self._state, plan.num_tokens)
-            if pending is not None:
-                events = self._commit(runner, pending)
-                if self._split:
-                    self._split.ended(events)
-                self._tell_time()
-            if self.adapters.users:
-                self.adapters.forget([event.request_id for event in events if event.finish_reason and not event.more])
-        except BaseException:  # the cache may have been donated to a step that never ran
+                mover.store_ahead(plan.num_tokens)
+            events = self._commit(runner, pending) if pending else []
+        except BaseException as error:  # the cache may have been donated to a step that never ran
             self.close()
+            if exhaustion.is_exhaustion(error):
+                error.add_note(exhaustion.ADVICE)
+            if isinstance(error, Exception):
+                self.ledger.dump("crash")
             raise
         return events + refused
 
     @property
     def state(self) -> scheduler.State:
-        return self._state
-
-    @state.setter
-    def state(self, state: scheduler.State) -> None:
-        self._state = state
+        return self.ledger.state
 
     @property
     def runner(self) -> Runner:
@@ -181,19 +177,19 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._pending or self.num_waiting or self._state.num_running or (self.mover and self.mover.busy))
+        return bool(self._pending or self.num_waiting or self.state.num_running or (self.mover and self.mover.busy))
 
     @property
     def num_waiting(self) -> int:
         held = len(self._grammars.held) + len(self.adapters.held) + (self._split.num_waiting if self._split else 0)
-        return self._state.num_waiting + held
+        return self.state.num_waiting + held
 
     def stats(self) -> EngineStats:
-        state, host = self._state, self._state.host
+        state, host = self.state, self.state.host
         return EngineStats(
             running_requests=state.num_running,
             waiting_requests=self.num_waiting,
-            paused_requests=sum(job.num_cached_tokens is not None for job in state.waiting),
+            paused_requests=state.waiting.num_paused,
             free_pages=state.num_free_pages,
             total_pages=state.limits.num_pages,
             preemptions=state.num_preemptions,
@@ -216,26 +212,27 @@ class Engine:
         self.adapters.close()
 
     def _tell_time(self) -> None:
-        if retention.is_in_use(self._state):
-            self._state = retention.advance(self._state, time.monotonic())
+        if retention.is_in_use(self.state):
+            self.ledger.apply(retention.advance, time.monotonic())
 
     def enter(self, requests: list[Request]) -> None:
         """For those that have their adapters, and wait for no peer."""
-        self._state = submit_any(self._state, [request for request in requests if request.grammar is None])
+        if plain := self.ledger.held("grammar", requests, [request for request in requests if request.grammar is None]):
+            self.ledger.apply(submit_any, plain)
         self._grammars.hold(request for request in requests if request.grammar is not None)
 
     def _queue(self, requests: list[Request]) -> None:
-        self.enter(self._split.admit(requests) if self._split else requests)
+        self.enter(self.ledger.held("peer", requests, self._split.admit(requests)) if self._split else requests)
 
     def _release(self) -> list[Event]:
         """Lets requests in that waited for an adapter or a grammar, and ends those whose wait has failed."""
-        idle = not (self._state.num_running or self._state.num_waiting)
+        idle = not (self.state.num_running or self.state.num_waiting)
         ready, refused = self.adapters.release(idle=idle) if self.adapters.held else ([], [])
         if ready:
             self._queue(ready)
         guided, unguided = self._grammars.release(idle=idle and not ready)
         if guided:
-            self._state = submit_any(self._state, guided)
+            self.ledger.apply(submit_any, guided)
         refused += unguided
         if refused:
             self.abort(event.request_id for event in refused)
@@ -243,7 +240,7 @@ class Engine:
 
     def _commit(self, runner: Runner, launched: Launched) -> list[Event]:
         results = launched.wait()
-        self._state, events = commit_scored(self._state, launched.plan, *results)
+        events = self.ledger.apply(commit_scored, launched.plan, *results)
         if launched.forest and results.verified:
             runner.speculator.record(launched.plan, launched.forest, results.verified)
             for drafted, accepted in filter(None, (event.drafts for event in events)):
@@ -251,7 +248,13 @@ class Engine:
         if launched.guided:
             for event in (event for event in events if event.error):
                 event.error = runner.guides.failure(event.request_id) or event.error
-        return self._search(events) if self._searches else events
+        events = self._search(events) if self._searches else events
+        if self._split:
+            self._split.ended(events)
+        self._tell_time()
+        if self.adapters.users:
+            self.adapters.forget([event.request_id for event in events if event.finish_reason and not event.more])
+        return events
 
     def _search(self, events: list[Event]) -> list[Event]:
         """Keeps the beams' events back, and puts the results of the searches that end in their place."""
@@ -265,11 +268,11 @@ class Engine:
                 if event.error:
                     self._searches.pop(event.request_id, None)
         for name, search in stepped.items():
-            if not groups.all_beams_offered(self._state, name):
+            if not groups.all_beams_offered(self.state, name):
                 continue
             if fork := search.advance():
-                self._state = groups.fork_beams(self._state, name, *fork)
-                self._live_runner().guides.fork(self._state.groups[name], *fork)
+                self.ledger.apply(groups.fork_beams, name, *fork)
+                self._live_runner().guides.fork(self.state.groups[name], *fork)
             else:
                 passed += search.results()
                 self.abort([name])

@@ -6,16 +6,17 @@ from collections import deque
 import jax
 import numpy as np
 
+from jaxserve.engine.ledger import Ledger
 from jaxserve.runner.paging import WRITTEN_AT_ONCE, Block, Paging
-from jaxserve.scheduler import State, transfers
+from jaxserve.scheduler import transfers
 from jaxserve.scheduler.pages import KEY_BYTES
 
 _LEAST_AHEAD = 2  # blocks that a step may store before their eviction
 
 
 class Mover:
-    def __init__(self, paging: Paging) -> None:
-        self._paging = paging
+    def __init__(self, paging: Paging, ledger: Ledger) -> None:
+        self._paging, self._ledger = paging, ledger
         # Pinning is slow, so all of it is done now. XLA gives a dropped block's memory to the next.
         self._host = {index: paging.read(np.zeros(0, int)) for index in range(paging.host_blocks)}
         jax.block_until_ready(self._host)
@@ -30,45 +31,42 @@ class Mover:
         """Queues a block whose first pages have these keys. Only those that are awaited are written."""
         self._queued.append((keys, block))
 
-    def land(self, state: State, *, wait: bool) -> State:
+    def land(self, *, wait: bool) -> None:
         """Before a step is planned: writes the blocks that are on the device; with `wait`, all that are under way."""
         if not self.busy:
-            return state
-        state = self.begin(state)
+            return
+        self.begin()
         ready = len(list(itertools.takewhile(lambda each: wait or each[1].is_ready(), self._staged)))
         for done in range(0, ready, WRITTEN_AT_ONCE):
-            state = self._write(state, [self._staged.popleft() for _ in range(min(ready - done, WRITTEN_AT_ONCE))])
-            self._stage(state)
-        return state
+            self._write([self._staged.popleft() for _ in range(min(ready - done, WRITTEN_AT_ONCE))])
+            self._stage()
 
-    def begin(self, state: State, room: int = 0) -> State:
+    def begin(self, room: int = 0) -> None:
         """Before a step is launched: begins the loads, and reads out the pages that have been evicted."""
-        state, stores, loads = transfers.moves(state, room)
+        stores, loads = self._ledger.apply(transfers.moves, room)
         self._queued.extend((keys, self._host[index]) for index, keys in loads)
-        self._stage(state)
+        self._stage()
         for index, pages in stores:
             del self._host[index]
             self._host[index] = self._paging.read(pages)
-        return state
 
-    def store_ahead(self, state: State, tokens: int) -> State:
+    def store_ahead(self, tokens: int) -> None:
         """After a step of that many tokens was launched: copies up to twice as many, which is quicker than the step."""
         paging = self._paging
-        pace = max(2 * tokens // (paging.block_pages * state.limits.block_size), _LEAST_AHEAD)
-        return self.begin(state, min(pace, paging.room))
+        pace = max(2 * tokens // (paging.block_pages * self._ledger.state.limits.block_size), _LEAST_AHEAD)
+        self.begin(min(pace, paging.room))
 
-    def _write(self, state: State, group: list[tuple[bytes, Block]]) -> State:
+    def _write(self, group: list[tuple[bytes, Block]]) -> None:
         size = self._paging.block_pages * KEY_BYTES
-        state, targets = transfers.arrive(state, b"".join(keys.ljust(size, b"\0") for keys, _ in group))
+        targets = self._ledger.apply(transfers.arrive, b"".join(keys.ljust(size, b"\0") for keys, _ in group))
         blocks = [block for _, block in group]
         if self._queued:  # their memory is wanted. For the last ones the device waits, while the host plans the step
             jax.block_until_ready(blocks)
         for pages in targets:
             self._paging.write(blocks, pages)
-        return state
 
-    def _stage(self, state: State) -> None:
+    def _stage(self) -> None:
         while self._queued and len(self._staged) < self._paging.most_staged:
             keys, block = self._queued.popleft()
-            if transfers.wants(state, keys):
+            if transfers.wants(self._ledger.state, keys):
                 self._staged.append((keys, self._paging.stage(block)))

@@ -40,7 +40,7 @@ _JOIN_SECONDS = 600
 _GREETING_SECONDS = 5
 _TOKEN_BYTES = 32
 # What may differ between hosts. The leader sends adapters' weights along with the plans.
-_OWN_OPTIONS = ("model", "tokenizer", "download_dir", "gpu_device_ids", "lora_modules")
+_OWN_OPTIONS = ("model", "tokenizer", "download_dir", "gpu_device_ids", "lora_modules", "replay_dir")
 
 type End = Callable[[str], object]  # reports why the replica ends. The process exits after it
 

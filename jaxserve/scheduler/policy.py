@@ -9,6 +9,7 @@ from jaxserve.params import group_size, scores_prompt
 from jaxserve.scheduler import groups, media, pages, slots, transfers, window
 from jaxserve.scheduler.pages import KEY_BYTES, frozen
 from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Encode, Plan
+from jaxserve.scheduler.reasons import Reason, Reasons, Wait
 from jaxserve.scheduler.state import SEARCHING, TOKEN, VACANT, Draft, Fork, Job, Limits, State
 
 type Rows = Int[np.ndarray, " rows"]
@@ -26,6 +27,11 @@ _PAGE_BYTES = np.dtype(f"V{pages.PAGE.itemsize}")
 
 def schedule(state: State) -> tuple[State, Plan]:
     """Plans one step. Earlier plans may still be in flight. A plan with no tokens need not be run or committed."""
+    return decide(state, Reasons())
+
+
+def decide(state: State, why: Reasons) -> tuple[State, Plan]:
+    """`schedule`, which also fills in `why`."""
     draft = Draft(state)
     draft.num_plans += 1
     columns = draft.columns
@@ -33,8 +39,8 @@ def schedule(state: State) -> tuple[State, Plan]:
         groups.release_followers(draft)
     if draft.media.held:
         draft.media = media.release_passed(draft.media, columns.computed, draft.groups)
-    new_pages, crowded = _slide(draft) if draft.limits.window else ([], False)
-    decoding, growing, short = _fit_decodes(draft)
+    new_pages, crowded = _slide(draft, why) if draft.limits.window else ([], False)
+    decoding, growing, short = _fit_decodes(draft, why)
     draft.pool, grown = pages.allocate(draft.pool, len(growing))
     for row, page in zip(growing.tolist(), grown.view(_PAGE_BYTES).tolist(), strict=True):
         draft.tables[row] += page
@@ -42,7 +48,7 @@ def schedule(state: State) -> tuple[State, Plan]:
     columns.held[growing] = places + 1
 
     budget = draft.limits.max_num_batched_tokens - len(decoding)
-    chunks, admitted, encodes = _fit_prompts(draft, budget, admit=not (short or crowded))
+    chunks, admitted, encodes = _fit_prompts(draft, why, budget, admit=not (short or crowded))
     forks = _announce_forks(draft, admitted, new_pages) if draft.forks and (chunks or len(decoding)) else ()
     for admission in admitted:
         table = pages.unpack(draft.tables[admission.row])
@@ -90,7 +96,7 @@ def _announce_forks(draft: Draft, admitted: list[Admission], new_pages: list[np.
     return forks
 
 
-def _slide(draft: Draft) -> tuple[list[np.ndarray], bool]:
+def _slide(draft: Draft, why: Reasons) -> tuple[list[np.ndarray], bool]:
     """Moves each row's span on. Gives the changes of pages, and whether pages ran short."""
     columns, short = draft.columns, False
     window.drop(draft, window.started_rows(draft))
@@ -99,25 +105,27 @@ def _slide(draft: Draft) -> tuple[list[np.ndarray], bool]:
         if draft.inbound:
             draft.let_go(list(draft.inbound)[-1:])
         else:
-            _preempt_last(draft, columns.promised + columns.ahead < columns.limit)
+            _preempt_last(draft, why, columns.promised + columns.ahead < columns.limit)
         short = True
     return window.refill(draft, counts), short
 
 
-def _preempt_last(draft: Draft, unfinished: Bool[np.ndarray, " rows"]) -> None:
+def _preempt_last(draft: Draft, why: Reasons, unfinished: Bool[np.ndarray, " rows"]) -> None:
     row = int(_by_rank(draft, np.flatnonzero(unfinished))[-1])
+    why.preempted.append(draft.names[row])
     draft.requeue(row, borrows=draft.job(row).borrows)
     draft.num_preemptions += 1
 
 
-def _fit_decodes(draft: Draft) -> tuple[Rows, Rows, bool]:
+def _fit_decodes(draft: Draft, why: Reasons) -> tuple[Rows, Rows, bool]:
     """The rows that decode a token, those of them that need a page for it, and whether pages ran short."""
     columns, limits, short = draft.columns, draft.limits, False
     while True:
         unfinished = columns.promised + columns.ahead < columns.limit
         decoding = (unfinished & (columns.promised - columns.computed == 1)).nonzero()[0]
         if len(decoding) > limits.max_num_batched_tokens:
-            decoding = _by_rank(draft, decoding)[: limits.max_num_batched_tokens]
+            decoding, left_out = np.split(_by_rank(draft, decoding), [limits.max_num_batched_tokens])
+            why.waits += [Wait(name, "token_budget") for name in draft.names[left_out]]
         growing = decoding[(columns.computed == columns.held * limits.block_size)[decoding]]
         free = len(draft.pool.free)
         if len(growing) <= free:
@@ -129,12 +137,15 @@ def _fit_decodes(draft: Draft) -> tuple[Rows, Rows, bool]:
         if np.any(~unfinished & (columns.since != VACANT)):
             # A row's last token is in flight. Waiting a step for its pages costs less than a recompute.
             growing = _by_rank(draft, growing)
+            why.waits += [Wait(name, "pages") for name in draft.names[growing[free:]]]
             return np.setdiff1d(decoding, growing[free:]), growing[:free], True
-        _preempt_last(draft, unfinished)
+        _preempt_last(draft, why, unfinished)
         short = True
 
 
-def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, int], list[Admission], list[Encode]]:
+def _fit_prompts(
+    draft: Draft, why: Reasons, budget: int, *, admit: bool
+) -> tuple[dict[int, int], list[Admission], list[Encode]]:
     """Spends `budget` tokens on rows part way through a prompt and on waiting jobs. Gives each row's share."""
     columns = draft.columns
     begun = (columns.promised - columns.computed > 1).nonzero()[0].tolist()
@@ -143,8 +154,15 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
     admitted: list[Admission] = []
     passed: list[Job] = []
     encodes: list[Encode] = []
-    plain_only = False  # a job waits for a slot or for the encoder, so only those that need neither may pass it
+    stuck: str | None = None  # a job that waits for a slot or for the encoder. Only those that need neither pass it
     queue, seen = iter(draft.waiting), list[Job]()
+
+    def pass_over(job: Job, reason: Reason, other: str | None = None) -> None:
+        passed.append(job)
+        why.waits.append(Wait(job.request.request_id, reason, other))
+
+    if not admit:
+        why.rest = "pages_short"
     while budget:
         place = len(admitted) + len(passed)
         if admit and place == len(seen):
@@ -153,32 +171,38 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
         if job is not None and not (begun and draft.job(begun[0]).rank < job.rank):
             row = int(columns.since.argmax())
             if draft.jobs[row] is not None or len(passed) == _MOST_PASSED:
-                admit = False
+                admit, why.rest = False, "lookahead" if draft.jobs[row] is None else "rows"
                 continue
-            request = job.request
-            if (request.adapter is not None or request.media) and (plain_only or _lacks_slot(draft, request.adapter)):
-                passed.append(job)
-                plain_only = True
+            request, name = job.request, job.request.request_id
+            if stuck is not None and (request.adapter is not None or request.media):
+                pass_over(job, "behind", stuck)
+                continue
+            if _lacks_slot(draft, request.adapter):
+                pass_over(job, "adapter_slot")
+                stuck = name
                 continue
             hits = _lookup(draft, job)
-            if _is_being_computed(draft, job, len(hits)):
-                passed.append(job._replace(guess=hits.tobytes()))
+            if (computing := _who_computes(draft, job, len(hits))) is not None:
+                pass_over(job._replace(guess=hits.tobytes()), "shared_prefix", computing)
                 continue
             if request.media and not _has_media_room(draft, job, len(hits), encodes):
-                passed.append(job._replace(guess=hits.tobytes()))
-                plain_only = True
+                lack: Reason = "encoder_budget" if _has_media_room(draft, job, len(hits), []) else "encoder_pages"
+                pass_over(job._replace(guess=hits.tobytes()), lack)
+                stuck = name
                 continue
             if (draft.host or draft.inbound) and (delayed := _await_pages(draft, job, hits)):
-                passed.append(delayed._replace(guess=hits.tobytes()))
-                admit = delayed.fetches < _MOST_FETCHES
+                pass_over(delayed._replace(guess=hits.tobytes()), "transfer")
+                if delayed.fetches >= _MOST_FETCHES:
+                    admit, why.rest, why.blocker = False, "behind", name
                 continue
             if (admission := _admit(draft, job, row, hits) or _displace(draft, job, row, hits)) is None:
-                passed.append(job._replace(guess=hits.tobytes()))  # it will look again every step
-                admit = False  # nothing overtakes it, so a long prompt is not starved by short ones
+                pass_over(job._replace(guess=hits.tobytes()), _lack(draft, job))  # it will look again every step
+                # Nothing overtakes it, so a long prompt is not starved by short ones.
+                admit, why.rest, why.blocker = False, "behind", name
                 continue
             admitted.append(admission)
             if draft.inbound:
-                draft.let_go([request.request_id])
+                draft.let_go([name])
         elif begun:
             row = begun.pop(0)
         else:
@@ -189,13 +213,29 @@ def _fit_prompts(draft: Draft, budget: int, *, admit: bool) -> tuple[dict[int, i
         start = columns.computed.item(row)
         stop = min(stop, start + budget)
         if draft.media.held and draft.names[row] in draft.media.held:
-            draft.media, stop = media.encode(draft.media, draft.job(row).request, start, stop, encodes, draft.limits)
+            draft.media, end = media.encode(draft.media, draft.job(row).request, start, stop, encodes, draft.limits)
+            if end <= start < stop:
+                why.waits.append(Wait(draft.names[row], "encoder_budget"))
+            stop = end
         if stop > start:
             chunks[row] = stop - start
             budget -= stop - start
+    if begun:
+        why.waits += [Wait(draft.names[row], "token_budget") for row in begun]
     if admitted or passed:
         draft.waiting = draft.waiting.changed(remove=seen[: len(admitted) + len(passed)], add=passed)
     return chunks, admitted, encodes
+
+
+def _lack(draft: Draft, job: Job) -> Reason:
+    """What kept a job from being admitted."""
+    if _lacks_rows(draft, job):
+        return "rows"
+    return "reserved_pages" if draft.limits.batch_scheduler_policy == "guaranteed_no_evict" else "pages"
+
+
+def _lacks_rows(draft: Draft, job: Job) -> bool:
+    return bool(job.followers) and len(job.followers) >= int(np.count_nonzero(draft.columns.since == VACANT))
 
 
 def _lacks_slot(draft: Draft, adapter: str | None) -> bool:
@@ -246,27 +286,26 @@ def _reusable_tokens(job: Job, limits: Limits) -> int:
     return job.fork_at if params.use_beam_search or (job.followers and limits.window) else job.known - 1
 
 
-def _is_being_computed(draft: Draft, job: Job, hits: int) -> bool:
-    """Whether a running row is about to fill a long run of the pages that the job needs next."""
+def _who_computes(draft: Draft, job: Job, hits: int) -> str | None:
+    """A running request that is about to fill a long run of the pages that the job needs next."""
     columns, size = draft.columns, draft.limits.block_size
     count = hits + draft.limits.pages_for(WORTH_WAITING)
     key = job.keys[count * KEY_BYTES : (count + 1) * KEY_BYTES]
     if not (key and count * size <= _reusable_tokens(job, draft.limits)):
-        return False
+        return None
     rows = ((columns.filled < count) & (columns.known >= count * size)).nonzero()[0].tolist()
     # A row of a lower priority may be starved, and the job with it.
-    return any(
-        other.keys.startswith(key, count * KEY_BYTES) and other.rank[0] <= job.rank[0] for other in map(draft.job, rows)
-    )
+    for other in map(draft.job, rows):
+        if other.keys.startswith(key, count * KEY_BYTES) and other.rank[0] <= job.rank[0]:
+            return other.request.request_id
+    return None
 
 
 def _admit(draft: Draft, job: Job, row: int, hits: pages.Pages) -> Admission | None:
     """Gives each choice of the job a row, and pages for its tokens up to a span, if the policy finds room."""
     params, cached = job.request.params, len(hits) * draft.limits.block_size
     behind, span = draft.limits.pages_behind(cached), draft.limits.span(group_size(params))
-    if not _has_room(draft, job, hits, behind, span):
-        return None
-    if job.followers and len(job.followers) >= np.count_nonzero(draft.columns.since == VACANT):
+    if not _has_room(draft, job, hits, behind, span) or _lacks_rows(draft, job):
         return None
     _seat(draft, job._replace(followers=()) if job.followers else job, row, hits, cached, behind, behind + span)
     draft.columns.span[row] = span

@@ -66,6 +66,10 @@ class Limits:
     def pages_for[T: (int, np.ndarray)](self, tokens: T) -> T:
         return (tokens + self.block_size - 1) // self.block_size
 
+    def chain(self, key: bytes, tokens: bytes, marks: Mapping[int, bytes] | None) -> bytes:
+        """The keys of the full pages of `tokens`. A replay, which has no real tokens, makes them its own way."""
+        return pages.chain(key, tokens, self.block_size * TOKEN.itemsize, marks)
+
     @property
     def sink_pages(self) -> int:
         return self.pages_for(self.sinks)
@@ -321,7 +325,7 @@ class Draft:
             if (have := len(keys) // KEY_BYTES - 1) < stop:
                 tokens = self.tokens(row, have * size, stop * size)
                 marks = media.marks(job.request.media, size, have) if job.request.media else None
-                keys += pages.chain(keys[-KEY_BYTES:], tokens, size * TOKEN.itemsize, marks)
+                keys += self.limits.chain(keys[-KEY_BYTES:], tokens, marks)
                 self.jobs = _with(self.jobs, row, job._replace(keys=keys))
             runs = [(start, stop)]
             if dropped := self.columns.dropped.item(row):  # one that was dropped in flight may be another's by now

@@ -58,7 +58,7 @@ def make_job(request: Request, arrival: int, limits: Limits) -> Job:
     if limits.enable_prefix_caching:
         cross = next((medium.digest for medium in request.media if medium.start is None), None)
         root, marks = pages.root_key(request.cache_salt, request.adapter, cross), media.marks(request.media, size)
-        keys = root + pages.chain(root, prompt, size * TOKEN.itemsize, marks)
+        keys = root + limits.chain(root, prompt, marks)
     ends, limit = end_ids(params, limits.eos_token_ids), groups.length_limit(request, limits)
     job = Job((request.priority, arrival), request, prompt, ends, limit, keys)
     return job._replace(followers=tuple(job._replace(choice=choice) for choice in range(1, group_size(params))))

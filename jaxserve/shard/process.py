@@ -28,7 +28,13 @@ logger = logging.getLogger("jaxserve")
 _SERVICE = pb.DESCRIPTOR.services_by_name["TextGenerationService"]
 _OWN_OPTIONS = ("shard_uds_path", "json_output", "max_input_tokens", "watermark_gamma", "watermark_delta")
 _LISTENING_OPTIONS = ("host", *DEFAULT_PORTS, "api_server_count")
-_ROUTERS_ENGINE_OPTIONS = ("batch_scheduler_policy", "max_queued_requests")
+_ROUTERS_ENGINE_OPTIONS = (
+    "batch_scheduler_policy",
+    "max_queued_requests",
+    "replay_dir",
+    "replay_steps",
+    "replay_tokens",
+)
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _MAX_DETAIL_LENGTH = 512  # escaped, it stays under the 8 KiB of metadata that clients accept
 _FAREWELL_SECONDS = 1.0  # for the last reply to reach the router

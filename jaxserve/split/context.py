@@ -108,7 +108,7 @@ class Context:
             self._read()
 
     def release(self, name: str) -> None:
-        self._engine.state = transfers.release(self._engine.state, [name])
+        self._engine.ledger.apply(transfers.release, [name])
 
     def _arrive(self, pull: Pull) -> None:
         source, request = pull.order.source, pull.request
@@ -126,7 +126,7 @@ class Context:
 
     def _pin(self, request: Request, digest: bytes) -> Kept:
         keys, name = transfers.keys_of(request, self._engine.state.limits), f"kept:{request.request_id}"
-        self._engine.state, found, held = transfers.pin(self._engine.state, name, keys)
+        found, held = self._engine.ledger.apply(transfers.pin, name, keys)
         by_place = dict(zip(places_of(found, keys), held.tolist(), strict=True))
         return Kept(name, digest, request.cache_salt, by_place, time.monotonic() + self._timeout)
 

@@ -65,7 +65,7 @@ class Generation:
             self._fetched.pop(name, None)
         for name in gone & self._fetching.keys():
             self._fetching.pop(name)[1].cancel()
-            self._engine.state = transfers.release(self._engine.state, [name])
+            self._engine.ledger.apply(transfers.release, [name])
 
     def ended(self, events: Iterable[Event]) -> None:
         for event in events if self._fetched else ():
@@ -80,7 +80,7 @@ class Generation:
         each = None if keys is None else split_keys(keys).tolist()
         awaiting = {name: state.inbound[name].awaited for name in self._fetching.keys() & state.inbound.keys()}
         names = [name for name, awaited in awaiting.items() if each is None or not awaited.keys().isdisjoint(each)]
-        self._engine.state = transfers.release(state, names)
+        self._engine.ledger.apply(transfers.release, names)
 
     def attend(self, *, begin: bool = True) -> None:
         if ready := [request for name in list(self._fetching) if (request := self._follow(name))]:
@@ -118,13 +118,13 @@ class Generation:
             return True
         if ahead >= self._ahead:
             return False
-        state, wanted = transfers.expect(before, name, keys)
+        _, wanted = transfers.expect(before, name, keys)  # only a look ahead
         if wanted is None:  # each holder of pages ends, and then the longest prompt fits
             return False
         # Another transfer brings a long run of the same pages, which this one would then not share.
         if transfers.wants(before, wanted[(before.limits.pages_for(WORTH_WAITING) - 1) * KEY_BYTES :][:KEY_BYTES]):
             return False
-        engine.state = state
+        engine.ledger.apply(transfers.expect, name, keys)
         if not (wanted or isinstance(source, Claim)):  # a claim for no pages frees them
             passed.append(request)
             return True
@@ -159,6 +159,6 @@ class Generation:
             self._fetched[name] = tokens
         else:
             fetch.cancel()
-            engine.state = transfers.release(engine.state, [name])
+            engine.ledger.apply(transfers.release, [name])
             self._counts.recompute(fetch.failure if done else "other requests needed its pages")
         return request

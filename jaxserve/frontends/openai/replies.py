@@ -118,7 +118,12 @@ class Reply(abc.ABC):
                     await asyncio.sleep(0)  # many short prompts would add up to a stall
                 prompt = {"prompt_token_ids": ids, "cache_salt": asked.cache_salt}
                 stream = await client.open(
-                    prompt | media, self._params, priority=priority, arrived=arrived, adapter=adapter
+                    prompt | media,
+                    self._params,
+                    request_id=self._head["id"],
+                    priority=priority,
+                    arrived=arrived,
+                    adapter=adapter,
                 )
                 streams.append(opened.enter_context(stream))
             media.clear()

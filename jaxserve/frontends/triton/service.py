@@ -11,6 +11,7 @@ from functools import partial
 from jaxserve import checks
 from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
+from jaxserve.engine.client import UNNAMED
 from jaxserve.engine.stream import Stream
 from jaxserve.engine.threads import FILES, off_loop_if_long
 from jaxserve.errors import InvalidInputError
@@ -137,6 +138,7 @@ class Service:
                 opened = client.open(
                     job.prompt.given,
                     job.params,
+                    request_id=order.id or UNNAMED,
                     priority=call.priority,
                     arrived=tallies[0].arrived,
                     adapter=job.adapter,
