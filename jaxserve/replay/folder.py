@@ -2,21 +2,36 @@
 
 import contextlib
 import datetime
+import logging
 import os
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
 
+logger = logging.getLogger("jaxserve")
+
 MOST_FILES = 16
 _OURS = re.compile(r"\d{8}T\d{6}\.\d{6}Z-[a-z]+-\d+\.replay")
 
 
-def default() -> str:
-    """A server's."""
-    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "jaxserve", "replay")
+def for_server(options: EngineOptions) -> EngineOptions:
+    """A server records unless it is told not to. It still starts where it cannot write, as in a read-only container."""
+    if options.replay_dir is not None or not options.replay_steps:
+        return options
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    recording = replace(options, replay_dir=os.path.join(state, "jaxserve", "replay"))
+    try:
+        prepare(recording)
+    except InvalidInputError as error:
+        if options.replay_tokens or options.replay_steps != EngineOptions.replay_steps:
+            raise
+        logger.warning("The scheduler's history is not kept: %s. Give --replay-dir, or --replay-steps 0", error)
+        return options
+    return recording
 
 
 def prepare(options: EngineOptions) -> None:
