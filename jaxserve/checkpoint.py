@@ -1,7 +1,6 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub. Only files that will be read are downloaded."""
 
 import glob
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import tqdm
 
 from jaxserve.errors import CheckpointError, InvalidInputError
+from jaxserve.files import parse_json, read_bytes
 
 # Without this, importing transformers announces that PyTorch is missing and that models won't be available.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -32,6 +32,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 
+_MOST_JSON_BYTES = 1 << 28  # a tokenizer.json may have tens of megabytes
 _NO_GGUF = "GGUF is not supported: choose the safetensors checkpoint that it was made from."
 
 
@@ -48,13 +49,11 @@ class Checkpoint:
         """The file's object, or None if there is no such file."""
         path = self.folder / file
         try:
-            value = json.loads(path.read_bytes())
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
-        except ValueError as error:
-            raise CheckpointError(f"{path} is not valid JSON ({error}). Correct it or download it again.") from error
+            value = parse_json(read_bytes(path, str(path), _MOST_JSON_BYTES), str(path))
+        except InvalidInputError as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                return None
+            raise CheckpointError(f"{error}. Correct it or download it again.") from error
         if not isinstance(value, dict):
             raise CheckpointError(f"{path} must hold a JSON object. Correct it or download it again.")
         return value

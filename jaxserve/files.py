@@ -27,7 +27,7 @@ def opened(path: Path, source: str) -> Iterator[BinaryIO]:
         with path.open("rb") as file:
             yield file
     except OSError as error:
-        raise InvalidInputError(f"{source} cannot be read: {error.strerror}") from None
+        raise InvalidInputError(f"{source} cannot be read: {error.strerror}") from error
 
 
 def read_bytes(path: Path, source: str, most: int = MAX_BYTES) -> bytes:

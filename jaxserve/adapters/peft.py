@@ -31,10 +31,7 @@ def read(found: Checkpoint, base: Base) -> Adapter:
         raise found.missing(CONFIG, "Give the folder of an adapter, as PEFT's save_pretrained writes it.")
     if config.stat().st_size > _MOST_CONFIG_BYTES:
         raise InvalidInputError(f"{CONFIG} has over {_MOST_CONFIG_BYTES >> 20} MiB")
-    try:
-        settings = read_settings(found.read_json(CONFIG) or {})
-    except RecursionError:
-        raise InvalidInputError(f"{CONFIG} is nested too deeply") from None
+    settings = read_settings(found.read_json(CONFIG) or {})
     if not weights.is_file():
         raise found.missing(
             WEIGHTS,

@@ -2,13 +2,13 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from jaxserve import checks
+from jaxserve import checks, files
 from jaxserve.bench.options import (
     BACKGROUND_INPUT_LEN,
     INPUT_LEN,
@@ -159,14 +159,9 @@ def _check_length(name: str, prompt_len: int, output_len: int, limits: Limits) -
         )
 
 
-def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text(encoding="utf-8-sig").split("\n")  # `splitlines` would also cut at U+2028 in a string
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidInputError(f"{path}, line {number}: not UTF-8; save the file as UTF-8") from None
-    except OSError as error:
-        raise InvalidInputError(f"{path} cannot be read: {error.strerror}") from None
+def _lines(path: Path) -> Iterator[str]:
+    with files.opened(path, str(path)) as file:
+        yield from files.lines(file, str(path))
 
 
 def _sample(name: str, record: object, output_len: int | None) -> Sample:

@@ -1,7 +1,7 @@
 """A profile: what an engine's steps cost on one card and host, and its file."""
 
 import bisect
-import codecs
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,17 +9,15 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from jaxserve import __version__, checks
+from jaxserve import __version__, checks, files
 from jaxserve.bench.report import printable
 from jaxserve.bench.workload import Limits
 from jaxserve.config import MOST_ROWS
 from jaxserve.errors import InvalidInputError
-from jaxserve.server.config_files import read_bytes
 from jaxserve.simulate.work import Counts
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("profiles")
-_MOST_BYTES = 1 << 20
 _MOST_PAGES = 1 << 24
 
 Size = Annotated[int, Meta(ge=1, le=checks.INT32_MAX)]
@@ -117,12 +115,12 @@ def locate(name: str) -> Path:
 
 def read(name: str) -> Profile:
     shown = printable(name)
-    data = read_bytes(locate(name), f"the profile {shown}", _MOST_BYTES)
+    data = files.read_bytes(locate(name), f"the profile {shown}")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = json.dumps(files.parse_json(data, "it"))
         if (version := msgspec.json.decode(text, type=_Versioned).format_version) <= FORMAT_VERSION:
             return msgspec.json.decode(text, type=Profile)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InvalidInputError) as error:
+    except (msgspec.DecodeError, RecursionError, InvalidInputError) as error:
         cause = printable(str(error)[:600])
         raise InvalidInputError(f"{shown} is damaged, or is not a profile of `jaxserve bench fit`: {cause}") from None
     raise InvalidInputError(

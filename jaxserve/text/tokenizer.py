@@ -1,8 +1,11 @@
 """A checkpoint's tokenizer, safe to share between threads."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from jaxserve.checkpoint import TOKENIZER_FILES, PathLike, open_checkpoint
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.text.chat import Message, render_chat
 from jaxserve.text.decoder import BROKEN, Decoder, Vocabulary
+from jaxserve.text.template_files import read_template
 
 # Cutting a text changes only the tokens near the cut, so a start with this many too many settles the matter.
 _CUT_TOKENS = 256
@@ -20,6 +24,8 @@ _CHARACTERS_A_TOKEN = 6  # more than most text has, so most prompts that fit are
 _NEVER_REBUILT = ("mistral", "phi3")
 # Where a model that takes images may keep its chat template. The first that has one wins over the tokenizer's.
 _PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
+_TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+_PLAIN_STARTS = (b"{\n", b'{"', b"{}")  # of JSON as transformers saves it
 
 
 class Tokenizer:
@@ -27,7 +33,7 @@ class Tokenizer:
 
     def __init__(self, pretrained: Any, image_token_id: object = None) -> None:
         self._pretrained = pretrained
-        if isinstance(pretrained.chat_template, str):  # transformers would put the file's BOM into every prompt
+        if isinstance(pretrained.chat_template, str):  # transformers saves a file's BOM into the JSON, as text
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
         self._backend = pretrained.backend_tokenizer
         # A tokenizer saved after training may still cut or pad every text.
@@ -128,10 +134,10 @@ def load_tokenizer(name: PathLike, *, revision: str | None = None, download_dir:
             "Name another source with the tokenizer option, or set skip_tokenizer_init to work with token ids. "
             "transformers' save_pretrained makes one from a tokenizer.model.",
         )
-    # Read here first, since transformers' errors do not name the file.
-    settings, definition, *_ = [checkpoint.read_json(file) or {} for file in TOKENIZER_FILES if file.endswith(".json")]
-    config = checkpoint.read_json("config.json") or {}
-    templates = [(checkpoint.read_json(file) or {}).get("chat_template") for file in _PROCESSOR_FILES]
+    read = {file: checkpoint.read_json(file) for file in files if file.endswith(".json")}
+    settings, definition, config = (read[file] or {} for file in (*TOKENIZER_FILES[:2], "config.json"))
+    templates = [(read[file] or {}).get("chat_template") for file in _PROCESSOR_FILES]
+    rewritten = _rewritten(checkpoint.folder, read)
 
     import transformers  # takes seconds, which a process that loads no tokenizer is spared
 
@@ -142,20 +148,50 @@ def load_tokenizer(name: PathLike, *, revision: str | None = None, download_dir:
             load = functools.partial(transformers.AutoTokenizer.from_pretrained, config=blank, trust_remote_code=False)
         else:
             load = transformers.PreTrainedTokenizerFast.from_pretrained
-        pretrained = load(checkpoint.folder)
+        with _overlaid(checkpoint.folder, rewritten) as folder:
+            pretrained = load(folder)
         pretrained.chat_template = next(filter(None, templates), pretrained.chat_template)
         return Tokenizer(pretrained, config.get("image_token_id", config.get("image_token_index")))
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise CheckpointError(
-            f"A file in {checkpoint.folder} is not as transformers reads it ({error}). "
-            "Save its JSON files and chat template as UTF-8 with no BOM."
-        ) from error
     except Exception as error:  # tokenizers raises plain Exception
         cause = "it needs code of its own, and a checkpoint's code is never run" if "auto_map" in settings else error
         raise CheckpointError(
             f"The tokenizer in {checkpoint.folder} cannot be loaded: {cause}. Download its files again, or name "
             "another source with the tokenizer option."
         ) from error
+
+
+def _rewritten(folder: Path, objects: Mapping[str, Any]) -> dict[str, str]:
+    """As we read them, the files that transformers would refuse or misread: it takes no BOM, and keeps blank lines."""
+    texts = {}
+    for file, value in objects.items():
+        if value is not None:
+            with (folder / file).open("rb") as stored:
+                if stored.read(2) not in _PLAIN_STARTS:
+                    texts[file] = json.dumps(value)
+    for path in (path for pattern in _TEMPLATE_FILES for path in folder.glob(pattern) if path.is_file()):
+        try:
+            text = read_template(path, str(path))
+        except InvalidInputError as error:
+            raise CheckpointError(f"{error}.") from error
+        if text.removesuffix("\n") != path.read_text("utf-8").removesuffix("\n"):
+            texts[str(path.relative_to(folder))] = text
+    return texts
+
+
+@contextlib.contextmanager
+def _overlaid(folder: Path, texts: Mapping[str, str]) -> Iterator[Path]:
+    """transformers takes only a folder. With no `texts` nothing is written, so the disk may be full or read-only."""
+    if not texts:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="jaxserve-tokenizer-") as name:
+        for file, text in texts.items():
+            Path(name, file).parent.mkdir(exist_ok=True)
+            Path(name, file).write_text(text, "utf-8")
+        for path in folder.absolute().iterdir():
+            if not (link := Path(name, path.name)).exists():
+                link.symlink_to(path)
+        yield Path(name)
 
 
 def _is_rebuilt(settings: dict[str, Any], definition: dict[str, Any]) -> bool:

@@ -17,6 +17,7 @@ from jaxserve.errors import InvalidInputError
 from jaxserve.media.images import MAX_IMAGE_BYTES, read_image
 from jaxserve.media.tiles import tile
 from jaxserve.models.kinds import open_model
+from tests.conftest import examples
 from tests.references.vision import their_image_processor
 from tests.vision_checkpoints import MODELS, change_json, picture, write_tiny_vision
 
@@ -161,7 +162,7 @@ def test_a_large_file_is_refused_unread():
 @given(
     st.sampled_from(["PNG", "JPEG", "WEBP"]), st.lists(st.tuples(st.integers(0, 160), st.integers(0, 255)), max_size=3)
 )
-@settings(max_examples=60)
+@examples(60)
 def test_a_damaged_file_gives_an_image_or_a_refusal(kind, changes):
     data = bytearray(saved(PICTURE, kind))
     for place, value in changes:

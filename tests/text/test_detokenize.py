@@ -1,13 +1,13 @@
 import time
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxserve.text.detokenize import TextStream
 from jaxserve.text.tokenizer import load_tokenizer
 from tests.checkpoints import BOS, END_OF_TURN, EOS, SPECIAL_TOKENS, TOKENIZER_SIZE
-from tests.conftest import SMOLLM
+from tests.conftest import SMOLLM, examples
 
 TEXTS = st.lists(st.sampled_from([" the", " water", " ", "  ", "a", "\n", "é", " €", "日本", "🙂", "\ufffd"])).map(
     "".join
@@ -33,7 +33,7 @@ def pieces(tokenizer, tokens, prompt=(BOS,), **options):
     return [*map(stream.push, tokens), stream.flush()], stream.stopped_by
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(text=TEXTS, data=st.data())
 def test_the_output_continues_the_prompt_wherever_it_is_cut(tokenizer, text, data):
     tokens = tokenizer.encode(text)
@@ -46,7 +46,7 @@ def test_the_output_continues_the_prompt_wherever_it_is_cut(tokenizer, text, dat
     assert text.endswith(output)
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(tokens=st.lists(TOKENS, max_size=24), skip=st.booleans())
 def test_any_tokens_join_to_the_unstreamed_text(tokenizer, tokens, skip):
     streamed, _ = pieces(tokenizer, tokens, (), skip_special_tokens=skip)
@@ -85,7 +85,7 @@ def test_a_broken_end_of_the_prompt_stays_out_of_the_output(tokenizer):
     assert pieces(tokenizer, [], byte_tokens(b"b\xe2\x82"))[0] == [""]
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(text=st.text("ab t€", max_size=16), stops=st.lists(st.text("ab t€", min_size=1, max_size=4), max_size=3))
 def test_stops_cut_as_if_the_text_came_a_character_at_a_time(tokenizer, text, stops):
     ends = ((end, stop) for end in range(len(text) + 1) for stop in sorted(stops, key=len, reverse=True))

@@ -6,11 +6,12 @@ import re
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxserve.text.grammar_text import GuidedText
 from jaxserve.text.grammar_trial import translate
+from tests.conftest import examples
 from tests.text.test_detokenize import pieces, plain
 
 
@@ -18,7 +19,7 @@ def accepts(field, source):
     return GuidedText(translate(field, source)).may_end_after
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(
     text=st.from_regex(r"(a[ é]{0,2}b){2,4}", fullmatch=True),
     stops=st.lists(st.sampled_from(["a", "b", " ", "é", "ba", "b ", "ab"]), min_size=1, max_size=3),

@@ -4,11 +4,12 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxserve.text.reasoning import ReasoningParser, thinking_after
 from jaxserve.text.tool_calls import MARKERS, ToolCallParser, parser_for
+from tests.conftest import examples
 
 NAMES = ["get_weather", "add", "files.read-2"]
 BITS = [*MARKERS.values(), "</tool_call>", "<think>", "</think>", "[ARGS]", "<tool", "</thi", "[TOOL", "add", "null"]
@@ -66,7 +67,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("style", WRITERS)
-@settings(max_examples=30)
+@examples(30)
 @given(prose, calls, sizes, st.data())
 def test_written_calls_are_found(style, before, calls, sizes, data):
     options = {"indent": data.draw(st.sampled_from([None, 1])), "ensure_ascii": data.draw(st.booleans())}
@@ -79,7 +80,7 @@ def test_written_calls_are_found(style, before, calls, sizes, data):
 
 
 @pytest.mark.parametrize("form", [*MARKERS, "list"])
-@settings(max_examples=120)
+@examples(120)
 @given(st.lists(junk, max_size=3).map("".join), sizes)
 def test_any_text_parses_alike_in_pieces_and_none_is_lost_without_a_call(form, text, sizes):
     content, found = parse(form, text, sizes)
@@ -135,7 +136,7 @@ def test_depth_needs_no_stack():
     assert parse("mistral", f"[TOOL_CALLS]add{arguments}", [7]) == ("", [["add", arguments]])
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(st.sampled_from(["always", "tagged", "never"]), st.sampled_from(["", "<think>", "\n<think>"]), junk, sizes)
 def test_reasoning_is_split_as_the_whole_text_would_be(thinking, start, rest, sizes):
     text = start + rest

@@ -123,11 +123,9 @@ def test_a_missing_template(tmp_path):
         load_tokenizer(write_tokenizer(tmp_path, chat_template=None)).encode_chat(HELLO)
 
 
-def test_files_as_windows_saves_them(tmp_path, byte_level):
-    write_tiny_llama(tmp_path)
-    (tmp_path / "chat_template.jinja").write_text(CHAT_TEMPLATE)
-    for path in (tmp_path / "chat_template.jinja", tmp_path / "config.json"):
-        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+def test_a_plain_folder_needs_no_disk_to_write_to(tmp_path, monkeypatch, byte_level):
+    (write_tokenizer(tmp_path, chat_template=None) / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
     assert load_tokenizer(tmp_path).encode_chat(HELLO) == byte_level.encode_chat(HELLO)
 
 
@@ -138,7 +136,7 @@ def test_files_as_windows_saves_them(tmp_path, byte_level):
         ("tokenizer.json", '{"version": "1.', "tokenizer.json is not valid JSON"),
         ("tokenizer.json", "{}", "tokenizer in .* cannot be loaded"),
         ("tokenizer_config.json", "{,}", "tokenizer_config.json is not valid JSON"),
-        ("tokenizer_config.json", "\ufeff{}", "as UTF-8 with no BOM"),
+        pytest.param("tokenizer_config.json", "[" * 10**5, "tokenizer_config.json is nested too deeply", id="deep"),
     ],
 )
 def test_a_broken_tokenizer(tmp_path, file, content, message):
