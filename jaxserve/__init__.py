@@ -2,7 +2,14 @@
 
 from jaxserve.engine.async_llm import AsyncLLM
 from jaxserve.engine.llm import LLM
-from jaxserve.errors import CheckpointError, EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
+from jaxserve.errors import (
+    CheckpointError,
+    EngineAsleepError,
+    EngineStoppedError,
+    GenerationError,
+    InvalidInputError,
+    OverloadedError,
+)
 from jaxserve.params import SamplingParams
 from jaxserve.request import CompletionOutput, Logprob, RequestOutput
 from jaxserve.watermark import detect_watermark
@@ -14,6 +21,7 @@ __all__ = [
     "AsyncLLM",
     "CheckpointError",
     "CompletionOutput",
+    "EngineAsleepError",
     "EngineStoppedError",
     "GenerationError",
     "InvalidInputError",

@@ -25,5 +25,9 @@ class DeadEndError(GenerationError):
     """The request's own grammar or bans left it no token. To a server, that is bad input."""
 
 
+class EngineAsleepError(RuntimeError):
+    """The engine lacks its cache or its weights. The message names the call that gives them back."""
+
+
 class EngineStoppedError(RuntimeError):
     """The engine was closed or has failed, and takes no more requests."""

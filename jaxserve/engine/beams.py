@@ -100,6 +100,7 @@ class BeamSearch:
         logprobs = [(token, logprob, rank), *(step.logprobs or ())[1:]]
         detail = None if step.detail.logits is None else Detail(logits=step.detail.logits)
         event = Event(self._name, token, None, step.num_cached_tokens, logprobs, detail=detail)
+        event.weight_version = step.weight_version
         return _Path(candidate.score, (event, beam.link))
 
     def _is_settled(self, best_score: float) -> bool:

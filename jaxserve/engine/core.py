@@ -26,6 +26,7 @@ from jaxserve.engine.start import start
 from jaxserve.errors import EngineStoppedError, InvalidInputError
 from jaxserve.models import fused, kinds
 from jaxserve.models.families import FAMILIES
+from jaxserve.models.llama import Llama
 from jaxserve.parallel.mesh import show_only
 from jaxserve.replay import folder
 from jaxserve.request import Event, Media, Request
@@ -49,13 +50,15 @@ _NVIDIA_DRIVER = "/dev/nvidiactl"
 class Engine:
     """Takes requests that `intake` has checked. One thread may use it at a time."""
 
-    def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False) -> None:
+    def __init__(
+        self, options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False, module: Llama | None = None
+    ) -> None:
         _show_log()
         folder.prepare(options)
         show_only(options.gpu_device_ids)
         _warn_of_unused_gpu()
-        self.adapters = Adapters(options, _base(options))  # before the weights, so that a bad one fails at once
-        runner, info = start(options, tokenizer, warm=warm)
+        self.adapters = Adapters(options, _base(options, module))  # before the weights, so a bad one fails at once
+        runner, info = start(options, tokenizer, warm=warm, module=module)
         if runner.adapters is not None:
             runner.adapters.source = self.adapters.staged
             self.adapters.begin(runner.adapters.stage)
@@ -63,6 +66,7 @@ class Engine:
         self._runner: Runner | None = runner
         self._pending: Launched | None = None
         self._split: Split | None = None
+        self.weight_version, self.asleep = 0, False  # see `Residency`
         self._compiles_at_ready = compiles_so_far()
         self._searches: dict[str, BeamSearch] = {}
         self._drafts = Counter[str]()
@@ -177,7 +181,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._pending or self.num_waiting or self.state.num_running or (self.mover and self.mover.busy))
+        work = self._pending or self.num_waiting or self.state.num_running or (self.mover and self.mover.busy)
+        return bool(work) and not self.asleep
 
     @property
     def num_waiting(self) -> int:
@@ -241,6 +246,8 @@ class Engine:
     def _commit(self, runner: Runner, launched: Launched) -> list[Event]:
         results = launched.wait()
         events = self.ledger.apply(commit_scored, launched.plan, *results)
+        for event in events if self.weight_version else ():  # a plan from before an update gives none
+            event.weight_version = self.weight_version
         if launched.forest and results.verified:
             runner.speculator.record(launched.plan, launched.forest, results.verified)
             for drafted, accepted in filter(None, (event.drafts for event in events)):
@@ -284,10 +291,11 @@ class Engine:
         return self._runner
 
 
-def _base(options: EngineOptions) -> Base | None:
+def _base(options: EngineOptions, module: Llama | None) -> Base | None:
     if not options.enable_lora:
         return None
-    config = kinds.load_config(options.model, revision=options.revision, download_dir=options.download_dir)
+    source = {"revision": options.revision, "download_dir": options.download_dir}
+    config = module.config if module else kinds.load_config(options.model, **source)
     return Base.of(config, options.max_lora_rank) if config.model_type in FAMILIES else None  # `start` refuses others
 
 

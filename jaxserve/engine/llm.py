@@ -15,10 +15,13 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from jaxserve import checks
-from jaxserve.config import adapter_name, adapter_path, engine_options
+from jaxserve.config import adapter_name, adapter_path
 from jaxserve.engine import intake, transcription
 from jaxserve.engine.intake import Prompt
+from jaxserve.engine.opening import Model, open_engine
+from jaxserve.engine.residency import Residency
 from jaxserve.engine.transcript import Transcript
+from jaxserve.engine.turns import FairLock
 from jaxserve.errors import InvalidInputError
 from jaxserve.media import seq2seq
 from jaxserve.request import Request, RequestOutput, SamplingParams
@@ -31,15 +34,12 @@ type Conversation = Sequence[Mapping[str, Any]]
 class LLM:
     """Generates for a batch of prompts. `docs/library.md` lists the options. Steps compile on first use."""
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        settings = engine_options(model, options)
-        self._tokenizer = intake.tokenizer_for(settings)
-
-        from jaxserve.engine.core import Engine  # imports JAX
-
-        self._engine = Engine(settings, self._tokenizer)
+    def __init__(self, model: Model, **options: Any) -> None:
+        self._engine, _, self._tokenizer = open_engine(model, options)
+        self._residency = Residency(self._engine)
         self._request_ids = map(str, itertools.count())
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # held for a whole call
+        self._step_lock = FairLock()  # and this for each of its steps, between which the weights may change
 
     def generate(
         self,
@@ -129,9 +129,32 @@ class LLM:
         with self._lock:
             self._engine.adapters.unload(checks.text("name", name, intake.MAX_NAME_LENGTH))
 
+    def update_weights(self, weights: Any) -> int:
+        """Copies in the device arrays of a module or of its `nnx.state`, and gives their version.
+
+        If they do not fit, the old ones go on serving. Another thread's `generate` continues with the new ones.
+        """
+        checked = self._residency.check_weights(weights)
+        with self._between_steps(), _interrupts_between_steps():
+            return self._residency.update_weights(checked)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the cache's device memory until `wake_up`. Level 2 also frees the weights, until `update_weights`."""
+        with self._lock, self._between_steps(), _interrupts_between_steps():
+            self._residency.sleep(level)
+
+    def wake_up(self) -> None:
+        """Takes the cache's memory again. If the device lacks it, this raises and may be called again."""
+        with self._between_steps():
+            self._residency.wake_up()
+
+    def is_sleeping(self) -> bool:
+        """Whether `generate` needs a `wake_up` or an `update_weights` first."""
+        return self._engine.asleep
+
     def close(self) -> None:
         """Frees the weights and the cache."""
-        with self._lock:
+        with self._lock, self._step_lock:
             self._engine.close()
 
     def __enter__(self) -> Self:
@@ -139,6 +162,13 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextlib.contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        from jaxserve.parallel.mesh import apart  # imports JAX
+
+        with self._step_lock, apart():
+            yield
 
     def _with_languages(self, requests: list[Request], progress: Progress) -> list[Request]:
         """Speech that was given no language has it found by a request of one token."""
@@ -158,32 +188,37 @@ class LLM:
         with _interrupts_between_steps() as interrupts:
             try:
                 while (queue or live) and not interrupts:
-                    # Only a window of a large job has its transcripts and page keys in memory.
-                    if queue and engine.num_waiting < (rows := engine.info.max_num_seqs):
-                        window = [queue.popleft() for _ in range(min(rows, len(queue)))]
-                        live |= {
-                            one.request_id: Transcript(one, self._tokenizer, texts.get(one.request_id))
-                            for one in window
-                        }
-                        engine.submit(window)
-                    for event in engine.step():
-                        if (transcript := live.get(event.request_id)) is None:  # it ended earlier in this step
-                            continue
-                        if transcript.add(event) and not transcript.finished:  # a stop string in one of its choices
-                            engine.abort_choice(event.request_id, event.index)
-                        tokens += event.token_id is not None
-                        if event.error:
-                            logger.error("Request %s failed: %s", event.request_id, event.error)
-                        if transcript.finished:
-                            results[event.request_id] = live.pop(event.request_id).take()
-                            if (
-                                event.more or not event.finish_reason
-                            ):  # a stop string, of which the engine knows nothing
-                                engine.abort([event.request_id])
+                    with self._between_steps():
+                        self._residency.check_awake()
+                        # Only a window of a large job has its transcripts and page keys in memory.
+                        if queue and engine.num_waiting < (rows := engine.info.max_num_seqs):
+                            window = [queue.popleft() for _ in range(min(rows, len(queue)))]
+                            for one in window:
+                                live[one.request_id] = Transcript(one, self._tokenizer, texts.get(one.request_id))
+                            engine.submit(window)
+                        tokens += self._step(live, results)
                     progress.update(task, completed=len(results), tokens=tokens)
             finally:
-                engine.abort(live)
+                with self._step_lock:
+                    engine.abort(live)
         return results
+
+    def _step(self, live: dict[str, Transcript], results: dict[str, RequestOutput]) -> int:
+        """Moves the requests that end from `live` to `results`, and counts the new tokens."""
+        engine, tokens = self._engine, 0
+        for event in engine.step():
+            if (transcript := live.get(event.request_id)) is None:  # it ended earlier in this step
+                continue
+            if transcript.add(event) and not transcript.finished:  # a stop string in one of its choices
+                engine.abort_choice(event.request_id, event.index)
+            tokens += event.token_id is not None
+            if event.error:
+                logger.error("Request %s failed: %s", event.request_id, event.error)
+            if transcript.finished:
+                results[event.request_id] = live.pop(event.request_id).take()
+                if event.more or not event.finish_reason:  # a stop string, of which the engine knows nothing
+                    engine.abort([event.request_id])
+        return tokens
 
 
 def _listed(prompts: Any) -> list[Any]:

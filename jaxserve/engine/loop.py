@@ -6,7 +6,7 @@ import selectors
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from jaxserve import errors
@@ -78,9 +78,11 @@ class StepLoop:
         metrics: "Recorder | None" = None,
         split: "Split | None" = None,
         pulse: Pulse | None = None,
+        between_steps: Callable[[], None] = lambda: None,
     ) -> None:
         self._engine, self._max_queued, self._max_live = engine, max_queued_requests, max_concurrent_requests
         self._metrics, self._split, self._pulse = metrics, split, pulse or Pulse()
+        self._between_steps = between_steps
         self._links = [Link(connection, ToLoop) for connection in connections]
         self._owners: dict[str, Link] = {}  # of the live requests
         self._queued_bytes = QueuedBytes()  # of those that have arrays and no event yet
@@ -116,6 +118,7 @@ class StepLoop:
                 link.socket.shutdown(socket.SHUT_RDWR)
 
     def _turn(self) -> None:
+        self._between_steps()
         engine, began = self._engine, time.monotonic()
         if self._split is not None:
             self._split.attend()

@@ -17,10 +17,15 @@ from jaxserve.engine import applicable, exhaustion
 from jaxserve.errors import InvalidInputError
 from jaxserve.models import kinds, streamed
 from jaxserve.models.drafts import open_draft
+from jaxserve.models.given import open_module
+from jaxserve.models.llama import Llama
+from jaxserve.models.loading import Unread
 from jaxserve.parallel import mesh as meshes
 from jaxserve.parallel import weights as sharded
 from jaxserve.runner import memory, pinned
+from jaxserve.runner.page_memory import PageMemory
 from jaxserve.runner.programs import Program, compile_all
+from jaxserve.runner.reloading import Reloader
 from jaxserve.runner.shares import Shares
 from jaxserve.runner.speculative.speculator import most_samples
 from jaxserve.runner.step import Runner
@@ -30,28 +35,36 @@ from jaxserve.text.tokenizer import Tokenizer
 logger = logging.getLogger("jaxserve")
 
 
-def start(options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False) -> tuple[Runner, EngineInfo]:
-    """With `warm`, every program has been compiled and has run. Else only those that the cache's size rests on."""
+def start(
+    options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False, module: Llama | None = None
+) -> tuple[Runner, EngineInfo]:
+    """With `warm`, every program has been compiled and has run. Else only those that the cache's size rests on.
+
+    A `module` takes the place of the checkpoint that the options name.
+    """
     phases = _Phases()
     with phases.timed("device"):
         mesh = meshes.current() or meshes.choose(options)
     with meshes.using(mesh), exhaustion.refusing_the_start():
-        return _start(options, tokenizer, warm, phases)
+        return _start(options, tokenizer, warm, module, phases)
 
 
 def _start(
-    options: EngineOptions, tokenizer: Tokenizer | None, warm: bool, phases: "_Phases"
+    options: EngineOptions, tokenizer: Tokenizer | None, warm: bool, module: Llama | None, phases: "_Phases"
 ) -> tuple[Runner, EngineInfo]:
     built, lowering = Program.built, Program.lowering_seconds
     with phases.timed("shapes"):
-        outline = _Outline(options, tokenizer)
+        outline = _Outline(options, tokenizer, module)
     runner, ahead = outline.runner, warm or memory.is_fitted(options)
     pool, stop = ThreadPoolExecutor(1), threading.Event()
     compiling = pool.submit(lambda: runner.compile(largest_only=not warm, stop=stop) if ahead else [])
     try:
         with phases.timed("weights"):
             for weights, unread in zip(runner.weights, outline.unread, strict=True):
-                weights.fill(unread.load())
+                if module is not None and weights is runner.weights[0]:
+                    runner.reloader.begin(module)
+                else:
+                    weights.fill(unread.load())
         with phases.timed("further compiling"):
             programs = compiling.result()
             if memory.is_fitted(options) and outline.shrink_to_fit(memory.planned_bytes(programs)):
@@ -60,9 +73,8 @@ def _start(
         stop.set()
         pool.shutdown(wait=False)
     with phases.timed("cache"):
-        runner.forward.cache, runner.forward.pools = jax.block_until_ready(outline.empty_pages())
-        if runner.encoding:
-            runner.encoding.pool = jax.block_until_ready(runner.encoding.make_pool(outline.encoder_pages))
+        runner.page_memory = PageMemory(runner.forward, runner.encoding)
+        runner.page_memory.take()
     if ahead:
         with phases.timed("first runs"):
             runner.rehearse(largest_only=not warm)
@@ -76,15 +88,15 @@ def _start(
 class _Outline:
     """A runner that has only the shapes of its weights and cache."""
 
-    def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, options: EngineOptions, tokenizer: Tokenizer | None, module: Llama | None = None) -> None:
         self._options = options
         applicable.check_sinks(options)
         source: dict[str, Any] = {"revision": options.revision, "download_dir": options.download_dir}
-        config = kinds.load_config(options.model, **source)
+        config = module.config if module else kinds.load_config(options.model, **source)
         if mesh := meshes.current():
             sharded.check_applicable(options, config, mesh)
         self._wanted_length = config.length(options.max_model_len)
-        if options.max_model_len is None and self._wanted_length < config.longest:
+        if options.max_model_len is None and self._wanted_length < config.longest and not module:
             logger.info(
                 "max_model_len is %d. It may be up to %d, but then %s RoPE gives short texts other results too",
                 *(self._wanted_length, config.longest, config.rope.kind),
@@ -99,16 +111,7 @@ class _Outline:
             "max_rows": most_samples(options.speculative_config, self._max_num_seqs),
             "max_tokens": options.max_num_batched_tokens or (2048 if gpu else 256),
         }
-        target = kinds.open_model(
-            options.model,
-            dtype=options.dtype,
-            load_format=options.load_format,
-            quantization=options.quantization,
-            max_model_len=options.max_model_len,
-            max_window=options.max_attention_window_size,
-            sinks=options.sink_token_length,
-            **source,
-        )
+        target = _open(options, module)
         target = streamed.offloaded(target, options.gpu_weights_percent)
         own = sharded.Split(target, mesh) if mesh else target
         self._model, callers_bytes = own.outline(), memory.bytes_in_use()
@@ -134,6 +137,7 @@ class _Outline:
             **self._sizes,
             eos_token_ids=self._ends,
         )
+        self.runner.reloader = Reloader(self.runner.weights[0], target.config, mesh)
         self._fit(callers_bytes, memory.guess_step_bytes(self._model.config, **self._sizes))
 
     def _fit(self, callers_bytes: int, step_bytes: int) -> None:
@@ -182,9 +186,6 @@ class _Outline:
             self._resize(weight_bytes, 0)
             self._resize(weight_bytes, memory.planned_bytes(self.runner.compile(largest_only=True)))
 
-    def empty_pages(self) -> tuple[Any, Any]:
-        return meshes.zeros(self._page_shapes(self.num_pages)) if self.runner.mesh else self._make_pages(self.num_pages)
-
     def _make_pages(self, num_pages: int) -> tuple[Any, Any]:
         """One device's cache, and what the proposer keeps beside it."""
         options, proposer = self._options, self.runner.speculator.proposer
@@ -228,11 +229,12 @@ class _Outline:
             kv_cache_tokens=self.num_pages * options.block_size,
             window=self.runner.window,
             speculative_method=options.speculative_config and options.speculative_config.method,
-            max_draft_tokens=min(MAX_DRAFTS, min(self._sizes.values()) - 1),
+            max_draft_tokens=0 if options.deterministic else min(MAX_DRAFTS, min(self._sizes.values()) - 1),
             sink_token_length=options.sink_token_length,
             max_loras=options.max_loras * options.enable_lora,
             max_lora_rank=options.max_lora_rank * options.enable_lora,
             hidden_size=model.config.hidden_size,
+            deterministic=options.deterministic,
             encoder=self._shares.encoder,
             encoder_pages=self.encoder_pages,
             max_num_images=self._shares.max_num_images,
@@ -257,6 +259,22 @@ class _Outline:
         self._max_model_len = memory.fitted_length(self._options, self._wanted_length, tokens, self.runner.window)
         cache, pools = self._page_shapes(self.num_pages)
         self.runner.attach(cache, pools, self._max_model_len)
+
+
+def _open(options: EngineOptions, module: Llama | None) -> Unread:
+    if module:
+        return open_module(module, dtype=options.dtype, max_model_len=options.max_model_len)
+    return kinds.open_model(
+        options.model,
+        dtype=options.dtype,
+        load_format=options.load_format,
+        quantization=options.quantization,
+        max_model_len=options.max_model_len,
+        max_window=options.max_attention_window_size,
+        sinks=options.sink_token_length,
+        revision=options.revision,
+        download_dir=options.download_dir,
+    )
 
 
 class _Phases:

@@ -32,6 +32,7 @@ class Transcript:
             None if params.prompt_logprobs is None else [None]
         )
         self._prompt_logits: list[bytes] = []
+        self._first_version = self._version = -1  # of the weights, from the first event on
 
     @property
     def untaken_tokens(self) -> int:
@@ -46,6 +47,9 @@ class Transcript:
         """True if a stop string has ended the event's choice, which the engine still runs."""
         if self.finished:
             return False
+        if event.weight_version > self._version:
+            self._version = event.weight_version
+            self._first_version = self._version if self._first_version < 0 else self._first_version
         if event.detail is not None and event.detail.prompt_count:
             self._add_prompt(event.detail, self._scored - event.detail.prompt_start)
             return False
@@ -81,6 +85,8 @@ class Transcript:
             num_cached_tokens=self._num_cached_tokens,
             prompt_logprobs=self._prompt_logprobs,
             encoder_prompt_token_ids=self._encoder_token_ids,
+            weight_version=max(self._version, 0),
+            first_weight_version=max(self._first_version, 0),
         )
         if self._prompt_logits:
             result.prompt_logits = _matrix(self._prompt_logits, self._scored)

@@ -1,7 +1,7 @@
 """Reads a checkpoint's configuration, and refuses whatever the model would get wrong."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxserve import checks
@@ -51,6 +51,8 @@ class ModelConfig:
     quantization: str | None  # the weight type that holds them as they are stored
     sinks: int = 0  # leading keys that stay in sight beside a window
     scheme: Scheme | None = None  # of a quantised checkpoint that another tool wrote
+    # The length that `windows` and `rope` have been set for. It changes no program, so it is not compared.
+    limit: int | None = field(default=None, compare=False, repr=False)
 
     @property
     def family(self) -> Family:
@@ -74,9 +76,13 @@ class ModelConfig:
     def length(self, max_model_len: int | None) -> int:
         """What that option means for this model."""
         if max_model_len is None:
-            return self.rope.default_length(self.max_position_embeddings)
+            return self.limit or self.rope.default_length(self.max_position_embeddings)
         if checks.integer("max_model_len", max_model_len, 2) > self.longest:
             raise InvalidInputError(f"max_model_len is {max_model_len}, but the model has {self.longest} positions")
+        if self.limit and max_model_len > self.limit:
+            raise InvalidInputError(
+                f"max_model_len is {max_model_len}, but the module is set for {self.limit}: give load_model the same"
+            )
         return max_model_len
 
     def limited(self, max_model_len: int | None, max_window: int | None = None, sinks: int = 0) -> "ModelConfig":
@@ -84,7 +90,7 @@ class ModelConfig:
         length = self.length(max_model_len)
         sizes = (min(window or length, max_window or length) for window in self.windows)
         windows = tuple(size if size < length else None for size in sizes)
-        return replace(self, rope=self.rope.set_for(length), windows=windows, sinks=sinks)
+        return replace(self, rope=self.rope.set_for(length), windows=windows, sinks=sinks, limit=length)
 
 
 def load_config(name: PathLike, *, revision: str | None = None, download_dir: PathLike | None = None) -> ModelConfig:

@@ -65,6 +65,11 @@ def using(mesh: Mesh | None) -> Iterator[None]:
         _current.reset(token)
 
 
+def apart() -> contextlib.AbstractContextManager[None]:
+    """Hides the mesh that the caller may have set for its own code, under which JAX runs nothing on another."""
+    return jax.set_mesh(None)
+
+
 def current() -> Mesh | None:
     return _current.get()
 

@@ -36,10 +36,10 @@ class Section(NamedTuple):
 def shard_config(config: ModelConfig, quantization: str | None, shards: int) -> ModelConfig:
     """A shard is itself a Llama, with fewer heads and a narrower MLP."""
     if obstacle := _obstacle(config, quantization, shards):
-        sizes = [str(size) for size in range(1, config.num_heads + 1) if not _obstacle(config, quantization, size)]
+        *others, last = map(str, sizes(config, quantization, config.num_heads))
         raise InvalidInputError(
             f"tensor_parallel_size is {shards}, which cannot divide the model's {obstacle}. "
-            f"Choose {', '.join(sizes[:-1])}{' or ' * (len(sizes) > 1)}{sizes[-1]}"
+            f"Choose {', '.join(others)}{' or ' * bool(others)}{last}"
         )
     return replace(
         config,
@@ -47,6 +47,11 @@ def shard_config(config: ModelConfig, quantization: str | None, shards: int) -> 
         num_kv_heads=max(config.num_kv_heads // shards, 1),
         intermediate_size=config.intermediate_size // shards,
     )
+
+
+def sizes(config: ModelConfig, quantization: str | None, most: int) -> list[int]:
+    """The numbers of shards that can share the model."""
+    return [size for size in range(1, most + 1) if not _obstacle(config, quantization, size)]
 
 
 def _obstacle(config: ModelConfig, quantization: str | None, shards: int) -> str | None:
