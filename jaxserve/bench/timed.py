@@ -19,6 +19,7 @@ from jaxserve.bench.workload import Load
 from jaxserve.config import EngineOptions
 from jaxserve.engine import intake
 from jaxserve.engine.loop import StepLoop
+from jaxserve.engine.watchdog import shared_file
 from jaxserve.errors import GenerationError
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.metrics.table import Table
@@ -27,7 +28,7 @@ from jaxserve.scheduler.plan import Plan
 from jaxserve.server import ports
 from jaxserve.server.control import Loaded, Ready, Start
 from jaxserve.server.options import ServerOptions
-from jaxserve.server.supervisor import _Process, _shared_file
+from jaxserve.server.supervisor import _Process
 from jaxserve.simulate.work import Counts, Meter
 
 if TYPE_CHECKING:
@@ -148,7 +149,7 @@ def timed_server(options: EngineOptions) -> Iterator[TimedServer]:
     server = ServerOptions(port=0, grpc_port=0, metrics_port=0, disable_log_stats=True)
     with contextlib.ExitStack() as stack:
         addresses = stack.enter_context(ports.reserve_all(server))
-        start = Start(options, server, addresses, stack.enter_context(_shared_file()))
+        start = Start(options, server, addresses, stack.enter_context(shared_file()))
         Table.make_room(start.metrics, 1 + server.front_ends)
         connections, front_ends = [], []
         for number in range(1, server.front_ends + 1):

@@ -2,28 +2,23 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import socket
-import threading
 import uuid
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from jaxserve import checks
 from jaxserve.config import engine_options
 from jaxserve.engine import intake, transcription
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.loop import StepLoop
+from jaxserve.engine.step_thread import StepThread
 from jaxserve.engine.stream import Stream
+from jaxserve.engine.watchdog import Pulse, Watchdog
 from jaxserve.request import RequestOutput, SamplingParams
-
-if TYPE_CHECKING:
-    from jaxserve.engine.core import Engine
-
-logger = logging.getLogger("jaxserve")
 
 
 class Results(AsyncIterator[RequestOutput]):
@@ -95,9 +90,9 @@ class AsyncLLM:
         ours, theirs = socket.socketpair()
         self._client = EngineClient(ours, engine.info, tokenizer, max_queued_requests=settings.max_queued_requests)
         self._requests: weakref.WeakValueDictionary[str, Results] = weakref.WeakValueDictionary()
-        loop = StepLoop(engine, [theirs], settings.max_queued_requests)
-        self._thread = threading.Thread(target=_step, args=(loop, engine), name="jaxserve-engine", daemon=True)
-        self._thread.start()
+        pulse = Pulse()
+        loop = StepLoop(engine, [theirs], settings.max_queued_requests, pulse=pulse)
+        self._thread = StepThread(loop, engine, Watchdog(pulse, settings.step_timeout, lambda: engine.compiling))
         # Also at exit: a thread that is inside JAX while the interpreter shuts down crashes the process.
         weakref.finalize(self, _stop, ours, self._thread)
 
@@ -178,16 +173,7 @@ class AsyncLLM:
         return results
 
 
-def _step(loop: StepLoop, engine: "Engine") -> None:
-    with contextlib.closing(engine):
-        try:
-            loop.run()
-        except Exception:
-            logger.exception("The engine failed")
-
-
-def _stop(connection: socket.socket, thread: threading.Thread) -> None:
+def _stop(connection: socket.socket, thread: StepThread) -> None:
     with contextlib.suppress(OSError):  # closed already
         connection.shutdown(socket.SHUT_RDWR)
-    if thread is not threading.current_thread():  # the garbage collector may run in any thread
-        thread.join()
+    thread.join()

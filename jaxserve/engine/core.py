@@ -31,7 +31,7 @@ from jaxserve.parallel.mesh import show_only
 from jaxserve.replay import folder
 from jaxserve.request import Event, Media, Request
 from jaxserve.runner.launched import Launched
-from jaxserve.runner.programs import compiles_so_far
+from jaxserve.runner.programs import Program, compiles_so_far
 from jaxserve.runner.step import Runner
 from jaxserve.scheduler import groups, lookahead, retention
 from jaxserve.scheduler.plan import Plan
@@ -183,6 +183,11 @@ class Engine:
     def busy(self) -> bool:
         work = self._pending or self.num_waiting or self.state.num_running or (self.mover and self.mover.busy)
         return bool(work) and not self.asleep
+
+    @property
+    def compiling(self) -> bool:
+        """Any thread may ask."""
+        return bool(Program.under_way)
 
     @property
     def num_waiting(self) -> int:

@@ -102,6 +102,7 @@ class StepLoop:
                 while self._links:
                     self._turn()
             except BaseException as error:
+                self._engine.ledger.dump("crash")  # first, since a server ends soon after its clients are told
                 for link in self._links:
                     link.send(Failed(f"the engine failed: {describe(error)}"))
                 raise

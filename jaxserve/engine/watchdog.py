@@ -14,9 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
 
 ALARM = signal.SIGALRM  # from a watchdog to the process that hangs
 _PULSE_BYTES = 8
@@ -26,10 +25,11 @@ _EXIT_SECONDS = 5.0  # from `guard`'s alarm to SIGKILL
 class Pulse:
     """The number of the piece of work that is under way, or 0. Other processes see it if it is in a `shared_file`."""
 
-    def __init__(self, descriptor: int = -1) -> None:
-        if descriptor >= 0:
+    def __init__(self, descriptor: int | None = None) -> None:
+        if descriptor is not None:
             os.ftruncate(descriptor, _PULSE_BYTES)
-        self._cell, self._count = memoryview(mmap.mmap(descriptor, _PULSE_BYTES)).cast("Q"), 0
+        memory = mmap.mmap(-1 if descriptor is None else descriptor, _PULSE_BYTES)
+        self._cell, self._count = memoryview(memory).cast("Q"), 0
 
     def work(self) -> None:
         self._cell[0] = self._count = self._count + 1
@@ -62,9 +62,11 @@ class Watchdog:
         return self._seconds >= self._limit
 
 
-def shared_file(name: str) -> IO[bytes]:
+@contextlib.contextmanager
+def shared_file() -> Iterator[int]:
     """One with no name, in memory where the system has such: a container's own files may be read-only."""
-    return open(os.memfd_create(name), "rb+") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+    with open(os.memfd_create("jaxserve"), "rb+") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+        yield file.fileno()
 
 
 def is_stopped(pid: int) -> bool:
@@ -81,15 +83,15 @@ def show_stacks_on_alarm(*, chain: bool = False) -> None:
 
 def guard(limit: float, on_hang: Callable[[str], None]) -> Pulse:
     """For a process that has no supervisor. `on_hang` is called as a signal's handler, and must end the process."""
-    with shared_file("pulse") as file:
-        pulse = Pulse(file.fileno())
+    with shared_file() as descriptor:
+        pulse = Pulse(descriptor)
         if limit:
             reason = Watchdog(pulse, limit, bool).reason
             signal.signal(ALARM, lambda *_: on_hang(reason))
             show_stacks_on_alarm(chain=True)
             theirs, _ours = os.pipe()  # which stays open until this process ends
-            command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(file.fileno()), str(limit)]
-            subprocess.Popen(command, stdin=theirs, pass_fds=[file.fileno()])
+            command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(descriptor), str(limit)]
+            subprocess.Popen(command, stdin=theirs, pass_fds=[descriptor])
             os.close(theirs)
     return pulse
 

@@ -16,7 +16,7 @@ def mount(serving: Serving, http: HttpServer, other_metrics: Handler | None = No
     reader = ThreadPoolExecutor(1)  # its own, so that a scrape never queues behind long prompts
 
     async def live(request: web.Request) -> web.Response:
-        return web.Response()
+        return web.Response(status=200 if serving.live else 503)
 
     async def ready(request: web.Request) -> web.Response:
         if serving.ready:

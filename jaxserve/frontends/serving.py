@@ -28,6 +28,7 @@ class Serving:
             options.allowed_media_domains or (), options.allowed_local_media_path, options.max_media_bytes
         )
         self.stopping = asyncio.Event()
+        self.live = True  # until a step hangs
         self.when_loaded: list[Callable[[EngineInfo], None]] = []
         self._client: EngineClient | None = None
         self._refusal: str | None = "the model is loading"
@@ -93,6 +94,9 @@ class Serving:
     def refuse_calls(self) -> None:
         self._refusal = "the server is shutting down"
         self.stopping.set()
+
+    def fail(self, reason: str) -> None:
+        self.live, self._refusal = False, reason
 
     async def calls_ended(self) -> None:
         while self._calls:

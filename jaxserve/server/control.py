@@ -32,6 +32,7 @@ class Start(Message):
     server: ServerOptions
     addresses: Addresses
     metrics: int  # the descriptor of the shared table
+    pulse: int | None = None  # the descriptor of the engine's
     number: int = 0  # its row there: 0 for the engine
     descriptors: list[int] = msgspec.field(default_factory=list)  # its ends of the engine's sockets to the front ends
 
@@ -44,6 +45,16 @@ class Halt(Message):
     """End the open calls with this reason, and exit."""
 
     reason: str
+
+
+class Hung(Message):
+    """Before `Halt`: a front end ends its calls and fails its probes; the engine writes its history, and reports."""
+
+    reason: str
+
+
+class Dump(Message):
+    """The engine writes the scheduler's history, and goes on."""
 
 
 class Loaded(Message):
@@ -60,7 +71,7 @@ class Ready(Message):
     pass
 
 
-type Order = Start | Loaded | Drain | Halt
+type Order = Start | Loaded | Drain | Dump | Hung | Halt
 type Report = Listening | Loaded | Ready | Failed
 
 

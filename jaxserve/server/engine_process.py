@@ -1,26 +1,39 @@
 """The process that owns the device: it loads the model, compiles every step and runs the step loop."""
 
+import ctypes
 import gc
 import logging
 import os
+import signal
 import socket
+import sys
 import threading
 import time
+from typing import TYPE_CHECKING
 
-from jaxserve.engine import intake
+from jaxserve.engine import intake, watchdog
 from jaxserve.engine.loop import StepLoop
 from jaxserve.engine.messages import Failed
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.metrics.table import Table
-from jaxserve.server.control import Loaded, Start, Supervisor, run_process
+from jaxserve.server.control import Dump, Hung, Loaded, Start, Supervisor, run_process
 from jaxserve.split.role import Split
 
+if TYPE_CHECKING:
+    from jaxserve.engine.ledger import Ledger
+
 logger = logging.getLogger("jaxserve")
+
+_PR_SET_PDEATHSIG = 1
 
 
 def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) -> None:
     options, metrics, split = start.options, Recorder(Table(start.metrics, start.number)), None
-    threading.Thread(target=_exit_if_orphaned, args=(supervisor,), daemon=True).start()
+    ledgers: list[Ledger] = []
+    if sys.platform == "linux":  # no thread can notice the supervisor's death while a hang holds the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    threading.Thread(target=_obey, args=(supervisor, ledgers), daemon=True).start()
+    watchdog.show_stacks_on_alarm()
 
     gc.disable()  # collections would take a quarter of the time that lowering takes
     began = time.monotonic()
@@ -40,6 +53,7 @@ def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) 
         engine = leading_engine(options, start.server, tokenizer, lambda reason: supervisor.report(Failed(reason)))
     else:
         engine = Engine(options, tokenizer, warm=True)
+    ledgers.append(engine.ledger)
     if split:
         split.join(engine)
     # Compiling leaves so many objects that a full collection would hold up a step.
@@ -48,13 +62,18 @@ def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) 
     gc.enable()
     supervisor.report(Loaded(engine.info))
     queued, most = options.max_queued_requests, start.server.max_concurrent_requests
-    StepLoop(engine, front_ends, queued, max_concurrent_requests=most, metrics=metrics, split=split).run()
+    pulse = watchdog.Pulse(start.pulse)
+    StepLoop(engine, front_ends, queued, max_concurrent_requests=most, metrics=metrics, split=split, pulse=pulse).run()
     threading.Event().wait()  # the supervisor ends this process, and would take an earlier exit for a failure
 
 
-def _exit_if_orphaned(supervisor: Supervisor) -> None:
-    """Also in the middle of loading or of a step: nothing here outlives the process, so nothing needs saving."""
-    supervisor.next_order()  # none comes but the supervisor's death
+def _obey(supervisor: Supervisor, ledgers: list["Ledger"]) -> None:
+    """Also in the middle of loading, when there is no ledger yet, or of a step. It exits with the supervisor."""
+    while isinstance(order := supervisor.next_order(), Dump | Hung):
+        for ledger in ledgers:
+            ledger.dump("stall" if isinstance(order, Hung) else "signal")
+        if isinstance(order, Hung):
+            supervisor.report(Failed(order.reason))
     os._exit(1)
 
 

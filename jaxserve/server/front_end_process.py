@@ -24,7 +24,7 @@ from jaxserve.metrics.log import log_load
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.metrics.table import Table
 from jaxserve.server import chat_template, tls
-from jaxserve.server.control import Drain, Halt, Listening, Loaded, Order, Ready, Start, Supervisor, run_process
+from jaxserve.server.control import Drain, Halt, Hung, Listening, Loaded, Order, Ready, Start, Supervisor, run_process
 
 _TEXT_THREADS = 4  # for long prompts; the largest takes about 400 MB while it is tokenised
 
@@ -85,7 +85,11 @@ async def _serve(supervisor: Supervisor, start: Start, engine: socket.socket) ->
         endings: list[asyncio.Future[Any]] = [halted, asyncio.create_task(serving.calls_ended())]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         order = halted.result() if halted.done() else order
-    client.close(order.reason if isinstance(order, Halt) else "the server is shutting down")
+    client.close(order.reason if isinstance(order, Halt | Hung) else "the server is shutting down")
+    await rpc.show_health()
+    if isinstance(order, Hung):
+        serving.fail(order.reason)
+        await next_order()
     await asyncio.gather(rpc.stop(), http.stop(), monitoring.stop())
 
 

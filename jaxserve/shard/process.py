@@ -16,6 +16,7 @@ from typing import NoReturn
 import grpc
 
 from jaxserve.config import EngineOptions, flag
+from jaxserve.engine import watchdog
 from jaxserve.engine.loop import describe
 from jaxserve.errors import CheckpointError, EngineStoppedError, GenerationError, InvalidInputError
 from jaxserve.frontends.rpc import parse
@@ -41,7 +42,7 @@ _FAREWELL_SECONDS = 1.0  # for the last reply to reach the router
 
 
 def serve_shard(options: EngineOptions, server_options: ServerOptions) -> NoReturn:
-    """Until a signal comes or the device fails. The socket's file exists only while calls are answered."""
+    """Until a signal comes, or the device fails or hangs. The socket's file exists only while calls are answered."""
     _check_options(options, server_options)
     path = os.path.abspath(f"{server_options.shard_uds_path}-0")
     _check_socket(path)
@@ -49,8 +50,14 @@ def serve_shard(options: EngineOptions, server_options: ServerOptions) -> NoRetu
     service = Service(options, server_options, path)
 
     statuses: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+    def hung(reason: str) -> None:
+        logger.error("%s", reason)
+        statuses.put(1)
+
+    pulse = watchdog.guard(options.step_timeout, hung)
     handlers = {
-        name: grpc.unary_unary_rpc_method_handler(_handler(service, name, statuses))
+        name: grpc.unary_unary_rpc_method_handler(_handler(service, name, statuses, pulse))
         for name in _SERVICE.methods_by_name
     }
     server = grpc.server(ThreadPoolExecutor(1), options=[("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES)])
@@ -68,11 +75,13 @@ def serve_shard(options: EngineOptions, server_options: ServerOptions) -> NoRetu
 
 
 def _handler(
-    service: Service, name: str, statuses: queue.SimpleQueue[int]
+    service: Service, name: str, statuses: queue.SimpleQueue[int], pulse: watchdog.Pulse
 ) -> Callable[[bytes, grpc.ServicerContext], bytes]:
     method, kind = getattr(service, name), getattr(pb, f"{name}Request")
 
     def handle(raw: bytes, context: grpc.ServicerContext) -> bytes:
+        if name != "Warmup":  # which loads and compiles
+            pulse.work()
         try:
             return method(parse(kind, raw, _MAX_MESSAGE_BYTES)).SerializeToString()
         except (InvalidInputError, CheckpointError, GenerationError, EngineStoppedError) as error:
@@ -83,6 +92,8 @@ def _handler(
             logger.exception("%s failed", name)
             if service.is_warm:  # the cache may have been donated to a step that never ran
                 statuses.put(1)
+        finally:
+            pulse.rest()
         context.set_code(grpc.StatusCode.INTERNAL)
         context.set_details(reason[:_MAX_DETAIL_LENGTH])
         return b""

@@ -19,6 +19,7 @@ from jaxserve.text.template_files import read_template
 
 # Cutting a text changes only the tokens near the cut, so a start with this many too many settles the matter.
 _CUT_TOKENS = 256
+_KEPT_TEXTS = 4096  # of single tokens. A scored prompt asks for thousands in a step, and most of them again
 _CHARACTERS_A_TOKEN = 6  # more than most text has, so most prompts that fit are tokenised once
 # As in transformers. These declare a class that is not theirs, such as GPT-2's, which would split text elsewhere.
 _NEVER_REBUILT = ("mistral", "phi3")
@@ -43,7 +44,8 @@ class Tokenizer:
         self.known_ids = np.array(sorted(self.vocabulary.known), np.int32)
         self.known_ids.flags.writeable = False
         self.eos_token_id: int | None = pretrained.eos_token_id
-        self._token_texts: dict[int, str] = {}
+        text_of = functools.partial(self.vocabulary.text, inside_text=True)
+        self._token_text = functools.lru_cache(_KEPT_TEXTS)(lambda token: text_of([token]))
         self._bos: int | None = pretrained.bos_token_id
         self._adds_bos = self.encode("")[:1] == [self._bos]
         added = {token: entry.content for token, entry in self._backend.get_added_tokens_decoder().items()}
@@ -96,9 +98,7 @@ class Tokenizer:
 
     def token_text(self, token: int) -> str:
         """A token as it reads inside a text, with its leading space. Special tokens are shown."""
-        if (text := self._token_texts.get(token)) is None:  # a scored prompt asks for thousands in a step
-            text = self._token_texts[token] = self.vocabulary.text([token], inside_text=True)
-        return text
+        return self._token_text(token)
 
     def _encode(self, field: str, text: str, add_special_tokens: bool, max_model_len: int | None) -> list[int]:
         if not isinstance(text, str):

@@ -2,14 +2,16 @@
 
 A request's seed scripts what happens after its first token, and a file in the model's folder named `stall-start` or
 `fail-start` what happens at warm-up. `engine-info.json` there overrides fields of its info. Adapters go through the
-real store, and each adds a number of its own to every token id.
+real store, and each adds a number of its own to every token id. `inject` makes a step fail or hang.
 """
 
+import ctypes
 import itertools
 import json
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -28,6 +30,37 @@ EOS, VOCAB_SIZE, PAGES = 1, 512, 1000
 
 def release(folder):
     Path(folder, "release").touch()
+
+
+def inject(folder, fault):
+    """Names one of `FAULTS`, which strikes the next step in which a request is held."""
+    Path(folder, "next-fault").write_text(fault)
+    Path(folder, "next-fault").rename(Path(folder, "fault"))
+
+
+def hang(folder):
+    while not Path(folder, "release").exists():
+        time.sleep(0.02)
+
+
+def hang_with_the_gil(folder):
+    """A deadlock in native code, which no signal's handler ends."""
+    lock, mutex = ctypes.PyDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(128)
+    lock(mutex)
+    lock(mutex)
+
+
+def fail(folder):
+    raise RuntimeError("the device is gone")
+
+
+def exhaust(folder):
+    import jax.numpy as jnp
+
+    jnp.ones(1 << 50, jnp.int8).block_until_ready()
+
+
+FAULTS = {fault.__name__: fault for fault in (hang, hang_with_the_gil, fail, exhaust)}
 
 
 def requests(folder):
@@ -57,7 +90,7 @@ def _shift(adapter):
 
 
 class Engine:
-    plan = None
+    plan, compiling = None, False
 
     def __init__(self, options, tokenizer, *, warm=False):
         self.folder = Path(options.model)
@@ -84,12 +117,12 @@ class Engine:
         if (overrides := self.folder / "engine-info.json").exists():
             self.info = msgspec.convert(msgspec.to_builtins(self.info) | json.loads(overrides.read_text()), EngineInfo)
         self.live, self.made = {}, {}
+        self.ledger = SimpleNamespace(dump=lambda cause: (self.folder / f"dumped-{cause}").touch())
         if (self.folder / "fail-start").exists():
             raise MemoryError("the card is full\nand this line is not shown")
         if (self.folder / "stall-start").exists():
             (self.folder / "stalled").touch()
-            while not (self.folder / "release").exists():
-                time.sleep(0.02)
+            hang(self.folder)
 
     def warm_up(self):
         pass
@@ -157,6 +190,9 @@ class Engine:
         if made and params.seed == CRASH:
             raise RuntimeError("the device is gone")
         if made and params.seed == HOLD and not (self.folder / "release").exists():
+            if (fault := self.folder / "fault").exists():
+                (self.folder / "struck").touch()
+                FAULTS[fault.read_text()](self.folder)
             return None
         self.made[request.request_id] += 1
         token = prompt[made % len(prompt)] + (self.adapters.staged(request.adapter) if request.adapter else 0)

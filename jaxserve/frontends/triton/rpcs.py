@@ -49,7 +49,7 @@ def methods(service: Service) -> dict[str, Method]:
         await _Conversation(service, context).serve(requests)
 
     answers: dict[str, Callable[[Any], dict[str, Any]]] = {
-        "ServerLive": lambda _: {"live": True},
+        "ServerLive": lambda _: {"live": service.serving.live},
         "ServerReady": lambda _: {"ready": service.serving.ready},
         "ModelReady": lambda asked: {"ready": service.is_ready(asked.name, asked.version)},
         "ServerMetadata": lambda _: lookups.server_metadata(),
