@@ -93,13 +93,15 @@ class Paging:
         return self._leaving[-1]
 
     def block(self, arrays: Sequence[np.ndarray]) -> Block:
-        """From another engine's `Block.numpy`. Any thread may call it."""
+        """A copy of another engine's `Block.numpy`. Any thread may call it."""
         whole = [np.resize(x, (self.block_pages, x.shape[1])) if len(x) < self.block_pages else x for x in arrays]
-        return jax.block_until_ready(self._put(Block(tuple(whole)), self._host))
+        pools, notes = self._parts(Block(tuple(whole)))
+        return Block((*jax.block_until_ready([self._pinned(array) for array in pools]), *map(np.copy, notes)))
 
     def stage(self, block: Block) -> Block:
         """The same, on its way to the device."""
-        return self._put(block, self._device)
+        arrays, notes = self._parts(block)
+        return Block((*jax.device_put(arrays, self._device), *notes))
 
     def write(self, staged: Sequence[Block], pages: Int[np.ndarray, " pages"]) -> None:
         """A few blocks, end to end, into these pages, but for those that are -1."""
@@ -125,9 +127,11 @@ class Paging:
         count = len(block.arrays) - (self.forward.notes is not None)
         return block.arrays[:count], block.arrays[count:]
 
-    def _put(self, block: Block, placement: Any) -> Block:
-        arrays, notes = self._parts(block)
-        return Block((*jax.device_put(arrays, placement), *notes))
+    def _pinned(self, array: np.ndarray) -> Array:
+        pinned = jax.device_put(array, self._host)
+        # On a CPU, JAX takes an aligned array as it lies, even with may_alias=False.
+        aliased = jax.default_backend() == "cpu" and np.may_share_memory(np.asarray(pinned), array)
+        return jax.device_put(array.copy(), self._host) if aliased else pinned
 
 
 def _padded(pages: Int[np.ndarray, " pages"], size: int, filler: int) -> Int32[np.ndarray, " size"]:

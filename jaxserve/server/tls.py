@@ -1,14 +1,16 @@
-"""One certificate for the HTTP and gRPC ports."""
+"""One certificate for the HTTP and gRPC ports, and for split serving."""
 
-import codecs
 import ssl
 from pathlib import Path
 from typing import NoReturn
 
 import grpc
 
+from jaxserve import files
 from jaxserve.errors import InvalidInputError
 from jaxserve.server.options import ServerOptions
+
+_MOST_BYTES = 1 << 24
 
 
 def load(options: ServerOptions) -> tuple[ssl.SSLContext, grpc.ServerCredentials] | tuple[None, None]:
@@ -33,26 +35,27 @@ def load(options: ServerOptions) -> tuple[ssl.SSLContext, grpc.ServerCredentials
     return context, grpc.ssl_server_credentials([(key, chain)], authorities, authorities is not None)
 
 
-def for_context_peers(options: ServerOptions) -> grpc.ChannelCredentials | None:
+def for_context_peers(options: ServerOptions) -> ssl.SSLContext | None:
     """A server that has TLS calls with TLS too, and shows its certificate to a peer that asks."""
-    authorities = _read("kv_ca_certs", options.kv_ca_certs) if options.kv_ca_certs else None
-    if authorities is not None:
+    if not options.kv_ca_certs and options.ssl_certfile is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if options.kv_ca_certs:
+        _read("kv_ca_certs", options.kv_ca_certs)
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(options.kv_ca_certs)
+            context.load_verify_locations(options.kv_ca_certs)
         except ssl.SSLError:
             raise InvalidInputError("kv_ca_certs must hold PEM certificates") from None
-    if options.ssl_certfile is None:
-        return None if authorities is None else grpc.ssl_channel_credentials(authorities)
-    chain = _read("ssl_certfile", options.ssl_certfile)
-    key = _read("ssl_keyfile", options.ssl_keyfile) if options.ssl_keyfile else chain
-    return grpc.ssl_channel_credentials(authorities, key, chain)
+    else:
+        context.load_default_certs()
+    if options.ssl_certfile is not None:  # which `load` has checked
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password=_no_password)
+    return context
 
 
 def _read(name: str, path: str) -> bytes:
-    try:
-        return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)  # which OpenSSL skips, and gRPC does not
-    except OSError as error:
-        raise InvalidInputError(f"{name} {path!r} cannot be read: {error.strerror}") from None
+    """With no BOM, which OpenSSL skips and gRPC does not."""
+    return files.read_text(Path(path), f"{name} {path!r}, which must be PEM,", _MOST_BYTES).encode()
 
 
 def _no_password() -> NoReturn:

@@ -4,12 +4,14 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from jaxserve.scheduler.pages import KEY_BYTES
-from jaxserve.split import tickets
+from jaxserve.split import tickets, validation
 from jaxserve.split.peers import Call, Peer, RefusedError
 from jaxserve.split.wire import Claim, Order, PeerError
 
@@ -59,21 +61,40 @@ class Fetch:
             self._wake()
 
     def _pull(self, peer: Peer) -> None:
-        order, paging = self._order, self._paging
+        order = self._order
         with peer.call(self._opened) as call:
             if isinstance(order.source, Claim) and tickets.instance_of(order.source.ticket) != call.instance:
                 self.failure = "the server that gave its context_phase_params has restarted, or is not a context peer"
                 return
             self._orders += 1
-            size, began = call.order(replace(order, places=order.places[self.pages :])), time.monotonic()
-            while count := min(size, len(order.places) - self.pages):
-                block = paging.block(call.block(paging.form, count, self._vocab_size))
-                self.seconds, began = self.seconds + (now := time.monotonic()) - began, now
-                self.blocks.append((self._keys[self.pages * KEY_BYTES :][: count * KEY_BYTES], block))
-                self.pages += count
-                self._wake()
+            self._receive(call, call.order(replace(order, places=order.places[self.pages :])))
             self.failure = None
             peer.succeed()
+
+    def _receive(self, call: Call, size: int) -> None:
+        """Into two buffers in turn: a second thread checks and pins one while the other fills."""
+        total, since = len(self._order.places), time.monotonic() - self.seconds
+        buffers = [[np.empty((size, width), dtype) for dtype, width in self._paging.form] for _ in range(2)]
+        keeping: Future[None] | None = None
+        with ThreadPoolExecutor(1, "jaxserve-pages") as second:
+            for turn, start in enumerate(range(self.pages, total, size)):
+                arrays = [array[: total - start] for array in buffers[turn % 2]]
+                try:
+                    call.fill(arrays)
+                finally:
+                    if keeping:
+                        keeping.result()
+                keeping = second.submit(self._keep, arrays, since)
+            if keeping:
+                keeping.result()
+
+    def _keep(self, arrays: list[np.ndarray], since: float) -> None:
+        for array in arrays:
+            validation.check_pages(array, self._vocab_size)
+        start, stop = self.pages, self.pages + len(arrays[0])
+        self.blocks.append((self._keys[start * KEY_BYTES : stop * KEY_BYTES], self._paging.block(arrays)))
+        self.pages, self.seconds = stop, time.monotonic() - since
+        self._wake()
 
     def _opened(self, call: Call) -> None:
         self._call = call

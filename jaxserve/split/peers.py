@@ -3,29 +3,22 @@
 import contextlib
 import logging
 import os
-import queue
+import socket
+import ssl
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
-import grpc
+import msgspec
 import numpy as np
 
-from jaxserve.split import validation, wire
+from jaxserve.split import wire
+from jaxserve.split.connection import Connection
 from jaxserve.split.wire import Greeting, MismatchError, Offer, Order, PeerError
 
 logger = logging.getLogger("jaxserve")
 
-_GREETING_SECONDS = 5.0  # it needs no step, so a peer that takes longer is down
 _REST_SECONDS = 2.0  # from a peer's failure to the next call
 _MOST_REPLY_BYTES = 1 << 16
-_CHANNEL_OPTIONS = (
-    *wire.GRPC_OPTIONS,
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.max_reconnect_backoff_ms", int(1000 * _REST_SECONDS)),
-)
-
-type Form = Sequence[tuple[str, int]]  # the type and width of each array of a page
 
 
 class RefusedError(Exception):
@@ -36,7 +29,7 @@ class Peer:
     def __init__(
         self,
         address: str,
-        tls: grpc.ChannelCredentials | None,
+        tls: ssl.SSLContext | None,
         secret: wire.Secret,
         fingerprint: dict[str, str],
         watch: wire.Watch,
@@ -44,14 +37,7 @@ class Peer:
     ) -> None:
         self.address, self.secret, self.watch, self.timeout = address, secret, watch, timeout
         self.instance = b""  # as it last greeted
-        self.calls: set[Call] = set()
-        self._fingerprint, self._failed, self._fault = fingerprint, -_REST_SECONDS, ""
-        target = f"dns:///{address}"  # or a host named unix would be a socket's file
-        self.channel = (
-            grpc.insecure_channel(target, _CHANNEL_OPTIONS)
-            if tls is None
-            else grpc.secure_channel(target, tls, _CHANNEL_OPTIONS)
-        )
+        self._tls, self._fingerprint, self._failed, self._fault = tls, fingerprint, -_REST_SECONDS, ""
 
     @property
     def resting(self) -> bool:
@@ -59,23 +45,24 @@ class Peer:
 
     @contextlib.contextmanager
     def call(self, opened: Callable[["Call"], None] = lambda call: None) -> Iterator["Call"]:
-        """Gives a call whose peer has the secret and the same model. A fault of gRPC's becomes a `PeerError`."""
-        self.calls.add(call := Call(self))
+        """Gives a call whose peer has the secret and the same model. A fault of the socket's becomes a `PeerError`."""
+        call, patience = None, min(wire.GREETING_SECONDS, self.timeout)
         try:
+            call = Call(self, self._connect(patience))
             opened(call)
+            self.watch.allow(call.time_out, patience)
             self.instance = call.greet(self._fingerprint)
             yield call
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                raise MismatchError("it has another secret") from None
-            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise RefusedError("it is full, or sent a piece that is too large") from None
-            cause = "it fell silent" if call.timed_out else f"{error.code().name}: {error.details()!r:.300}"
-            raise PeerError(cause) from None
+        except (OSError, PeerError) as error:
+            if isinstance(error, TimeoutError) or (call and call.timed_out):
+                raise PeerError("it fell silent") from None
+            if isinstance(error, OSError):
+                raise PeerError(f"its connection failed: {error.strerror or error!s:.300}") from None
+            raise
         finally:
-            self.calls.discard(call)
-            call.cancel()
-            self.watch.forget(call.time_out)
+            if call:
+                self.watch.forget(call.time_out)
+                call.close()
 
     def fail(self, error: PeerError) -> None:
         self._failed = time.monotonic()
@@ -89,31 +76,40 @@ class Peer:
             self._fault = ""
             logger.info("The context server %s is in use again", self.address)
 
+    def _connect(self, seconds: float) -> Connection:
+        host, _, port = self.address.rpartition(":")
+        try:
+            connected = socket.create_connection((host := host.strip("[]"), int(port)), seconds)
+            if self._tls:
+                connected = self._tls.wrap_socket(connected, server_hostname=host, do_handshake_on_connect=False)
+        except ValueError as error:  # as for a label of over 63 characters
+            raise PeerError(f"its name cannot be used: {error}") from None
+        return Connection(connected)
+
 
 class Call:
-    def __init__(self, peer: Peer) -> None:
-        self._peer, self._nonce, self.timed_out = peer, os.urandom(wire.NONCE_BYTES), False
-        self._outgoing = queue.SimpleQueue[bytes | None]()
-        knock = self._nonce + peer.secret.proof("knock", self._nonce)
-        method = peer.channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
-        self._stream = method(iter(self._outgoing.get, None), metadata=[(wire.KNOCK, knock)])
-        self._reader = wire.Reader(self._stream)
+    def __init__(self, peer: Peer, connection: Connection) -> None:
+        self._peer, self._connection, self.timed_out = peer, connection, False
 
     def cancel(self) -> None:
         """From any thread."""
-        self._stream.cancel()
-        self._outgoing.put(None)
+        self._connection.cut()
 
     def time_out(self) -> None:
         self.timed_out = True
         self.cancel()
 
+    def close(self) -> None:
+        self._connection.close()
+
     def greet(self, fingerprint: dict[str, str]) -> bytes:
         """Gives the peer's instance. Nothing of a prompt has been sent yet."""
-        self._peer.watch.allow(self.time_out, min(_GREETING_SECONDS, self._peer.timeout))
-        if not self._peer.secret.proves(self._reader.take(wire.PROOF_BYTES), "context", self._nonce):
+        connection, secret, nonce = self._connection, self._peer.secret, os.urandom(wire.NONCE_BYTES)
+        connection.begin()
+        self._be_welcome(wire.PROTOCOL + nonce + secret.proof("knock", nonce))
+        if not secret.proves(connection.hear(wire.PROOF_BYTES), "context", nonce):
             raise MismatchError("it has another secret")
-        greeting = self._reader.message(Greeting, _MOST_REPLY_BYTES)
+        greeting = connection.message(Greeting, _MOST_REPLY_BYTES)
         for name, ours in fingerprint.items():
             if (theirs := greeting.fingerprint.get(name)) != ours:
                 raise MismatchError(f"its {name} is {theirs!r:.200}, and this server's is {ours!r:.200}")
@@ -122,19 +118,30 @@ class Call:
 
     def order(self, order: Order) -> int:
         """Waits until the prompt has been computed, and gives the pages in a block."""
+        if len(body := msgspec.msgpack.encode(order)) > wire.MOST_ORDER_BYTES:
+            raise RefusedError(f"the prompt takes {len(body)} bytes, and the limit is {wire.MOST_ORDER_BYTES}")
         self._peer.watch.allow(self.time_out, self._peer.timeout)
-        for piece in (self._peer.secret.proof("generation", self._challenge), *wire.framed(order), None):
-            self._outgoing.put(piece)
-        offer = self._reader.message(Offer, _MOST_REPLY_BYTES)
+        self._be_welcome(self._peer.secret.proof("generation", self._challenge))
+        self._connection.send(body)
+        offer = self._connection.message(Offer, _MOST_REPLY_BYTES)
         if offer.refusal is not None:
             raise RefusedError(f"{offer.refusal!r:.300}")
         if not 0 < offer.block_pages <= order.block_pages:
             raise PeerError(f"it offered blocks of {offer.block_pages} pages")
         return offer.block_pages
 
-    def block(self, form: Form, count: int, vocab_size: int) -> list[np.ndarray]:
+    def fill(self, block: Iterable[np.ndarray]) -> None:
+        """Only the sizes are checked."""
         self._peer.watch.allow(self.time_out, self._peer.timeout)
-        arrays = [self._reader.fill(np.empty((count, width), dtype)) for dtype, width in form]
-        for array in arrays:
-            validation.check_pages(array, vocab_size)
-        return arrays
+        for array in block:
+            self._connection.fill(array)
+
+    def _be_welcome(self, proof: bytes) -> None:
+        self._connection.say(proof)
+        verdict = self._connection.hear(len(wire.WELCOME))
+        if verdict == wire.OTHER_SECRET:
+            raise MismatchError("it has another secret")
+        if verdict == wire.FULL:
+            raise RefusedError("it is full")
+        if verdict != wire.WELCOME:
+            raise PeerError("it is not a --kv-port of this version, or it needs TLS")

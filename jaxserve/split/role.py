@@ -47,7 +47,7 @@ class Split:
         # Pages travel through the prefix cache. If that is off, a salt of its own keeps each request's apart.
         self.engine_options = replace(_Moving(**vars(options)), enable_prefix_caching=True)
         self._secret = wire.Secret(server.kv_secret_file) if server.kv_secret_file is not None else None
-        self._own_tls, self._peers_tls = tls.load(server)[1], tls.for_context_peers(server)
+        self._own_tls, self._peers_tls = tls.load(server)[0], tls.for_context_peers(server)
         self._resources = contextlib.ExitStack()
         self.address: ports.Address | None = None
         if server.kv_port is not None:
@@ -74,13 +74,11 @@ class Split:
             watch = self._resources.enter_context(contextlib.closing(wire.Watch()))
             if self.address:
                 service = Service(engine.info, ours, secret, watch, timeout, self._arrived, self._wake)
-                service.start(str(self.address), self._own_tls)
+                service.start(self.address, self._own_tls)
                 self._resources.callback(service.stop)
                 logger.info("Generation servers get pages at %s, %s TLS", self.address, _with(self._own_tls))
             if names := list(dict.fromkeys(server.context_peers or ())):
                 peers = [Peer(name, self._peers_tls, secret, ours, watch, timeout) for name in names]
-                for peer in peers:
-                    self._resources.callback(peer.channel.close)
                 with ThreadPoolExecutor(len(peers)) as threads:
                     list(threads.map(_greet, peers))
                 for peer in peers:

@@ -1,29 +1,36 @@
 """A context server's port. Each call has a thread, which checks the order and sends what the step thread reads."""
 
+import contextlib
+import logging
 import os
 import queue
-from collections.abc import Callable, Iterator
+import socket
+import ssl
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import grpc
-import numpy as np
+from msgspec.msgpack import encode
 
 from jaxserve.config import EngineInfo
-from jaxserve.engine.messages import MAX_QUEUED_BYTES
 from jaxserve.errors import InvalidInputError
 from jaxserve.request import Request
+from jaxserve.server.ports import Address
 from jaxserve.split import validation, wire
+from jaxserve.split.connection import Connection
+from jaxserve.split.door import Door
 from jaxserve.split.wire import NONCE_BYTES, Claim, Greeting, Offer, Order, PeerError, Prompt
 
+logger = logging.getLogger("jaxserve")
+
 MOST_CALLS = 256
-_MOST_ORDER_BYTES = MAX_QUEUED_BYTES // 4
+_POLL_SECONDS = 0.1  # between looks at a caller that waits for the step thread
 
 
 @dataclass(eq=False)
 class Pull:
-    """One call. `replies` gets an `Offer`, and then each block with its count of pages; None ends it early."""
+    """One call. `replies` gets an `Offer`, and then each block with its count of pages."""
 
     order: Order
     request: Request | None  # None for a claim
@@ -46,42 +53,63 @@ class Service:
     ) -> None:
         self._info, self._fingerprint, self._secret, self._watch = info, fingerprint, secret, watch
         self._timeout, self._arrived, self._wake = timeout, arrived, wake
-        handlers = {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._serve)}
-        self._server = grpc.server(
-            ThreadPoolExecutor(MOST_CALLS, "jaxserve-context"),
-            [grpc.method_handlers_generic_handler(wire.SERVICE, handlers)],
-            options=[*wire.GRPC_OPTIONS, ("grpc.so_reuseport", 1)],
-            maximum_concurrent_rpcs=MOST_CALLS,
-        )
+        self._threads, self._calls = ThreadPoolExecutor(MOST_CALLS, "jaxserve-context"), set[Connection]()
 
-    def start(self, address: str, tls: grpc.ServerCredentials | None) -> None:
-        self._server.add_insecure_port(address) if tls is None else self._server.add_secure_port(address, tls)
-        self._server.start()
+    def start(self, address: Address, tls: ssl.SSLContext | None) -> None:
+        self._door = Door(address, tls, self._knocked)
 
     def stop(self) -> None:
-        self._server.stop(None).wait()
+        self._door.close()
+        for call in self._calls.copy():
+            call.cut()
+        self._threads.shutdown()
 
-    def _serve(self, incoming: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
-        knock = dict(call.invocation_metadata()).get(wire.KNOCK, b"")
-        nonce, challenge, reader = knock[:NONCE_BYTES], os.urandom(NONCE_BYTES), wire.Reader(incoming)
-        if not self._secret.proves(knock[NONCE_BYTES:], "knock", nonce):
-            call.abort(grpc.StatusCode.UNAUTHENTICATED, "the secret is missing or wrong")
-        # gRPC drops a generator whose call has ended, so only this callback is sure to run.
-        if not call.add_callback(lambda: self._watch.forget(call.cancel)):
+    def _knocked(self, caller: socket.socket, knock: bytes) -> None:
+        nonce = knock[len(wire.PROTOCOL) :][:NONCE_BYTES]
+        if not knock.startswith(wire.PROTOCOL):
+            verdict = wire.OTHER_PROTOCOL
+        elif not self._secret.proves(knock[-wire.PROOF_BYTES :], "knock", nonce):
+            verdict = wire.OTHER_SECRET
+        elif len(self._calls) >= MOST_CALLS:
+            verdict = wire.FULL
+        else:
+            self._calls.add(call := Connection(caller))
+            self._threads.submit(self._run, call, nonce)
             return
-        self._watch.allow(call.cancel, self._timeout)
-        yield self._secret.proof("context", nonce)
-        yield from wire.framed(Greeting(challenge, bytes.fromhex(self._info.kv_instance), self._fingerprint))
+        with caller, contextlib.suppress(OSError):
+            caller.send(verdict)
+
+    def _run(self, call: Connection, nonce: bytes) -> None:
         try:
-            if not self._secret.proves(reader.take(wire.PROOF_BYTES), "generation", challenge):
-                call.abort(grpc.StatusCode.UNAUTHENTICATED, "the secret is missing or wrong")
-            pull = self._checked(reader.message(Order, _MOST_ORDER_BYTES))
+            self._watch.allow(call.cut, self._timeout)
+            self._serve(call, nonce)
+        except (OSError, PeerError):  # the caller has gone, or was too slow
+            pass
+        except Exception:
+            logger.exception("A prompt's pages could not be sent")
+        finally:
+            self._watch.forget(call.cut)
+            self._calls.discard(call)
+            call.close()
+
+    def _serve(self, call: Connection, nonce: bytes) -> None:
+        challenge = os.urandom(NONCE_BYTES)
+        call.begin()
+        call.say(wire.WELCOME + self._secret.proof("context", nonce))
+        call.send(encode(Greeting(challenge, bytes.fromhex(self._info.kv_instance), self._fingerprint)))
+        if not self._secret.proves(call.hear(wire.PROOF_BYTES), "generation", challenge):
+            return call.say(wire.OTHER_SECRET)
+        call.say(wire.WELCOME)
+        try:
+            pull = self._checked(call.message(Order, wire.MOST_ORDER_BYTES))
         except (PeerError, InvalidInputError) as error:
-            yield from wire.framed(Offer(refusal=str(error)))
-            return
-        if call.add_callback(lambda: self._close(pull)):
+            return call.send(encode(Offer(refusal=str(error))))
+        try:
             self._arrived(pull)
-            yield from self._send(pull, call)
+            self._send(pull, call)
+        finally:
+            pull.closed = True
+            self._wake()
 
     def _checked(self, order: Order) -> Pull:
         validation.check_order(order, self._info)
@@ -90,20 +118,21 @@ class Service:
             return Pull(order, None)
         return Pull(order, validation.request_for(source, f"peer:{os.urandom(8).hex()}", order.priority, self._info))
 
-    def _send(self, pull: Pull, call: grpc.ServicerContext) -> Iterator[bytes]:
-        if (offer := pull.replies.get()) is None:
-            return
-        self._watch.allow(call.cancel, self._timeout)
-        yield from wire.framed(offer)
+    def _send(self, pull: Pull, call: Connection) -> None:
+        offer = _reply(pull, call)
+        self._watch.allow(call.cut, self._timeout)
+        call.send(encode(offer))
         left = 0 if offer.refusal else len(pull.order.places)
-        while left and (reply := pull.replies.get()):
-            block, count = reply
+        while left:
+            block, count = _reply(pull, call)
             for array in block.numpy():
-                yield from wire.pieces(np.ascontiguousarray(array[:count]))
-            self._watch.allow(call.cancel, self._timeout)
+                call.send(array[:count])
+            self._watch.allow(call.cut, self._timeout)
             left -= count
 
-    def _close(self, pull: Pull) -> None:
-        pull.closed = True
-        pull.replies.put(None)
-        self._wake()
+
+def _reply(pull: Pull, call: Connection) -> Any:
+    while not call.has_ended:
+        with contextlib.suppress(queue.Empty):
+            return pull.replies.get(timeout=_POLL_SECONDS)
+    raise PeerError("it has gone")

@@ -15,7 +15,6 @@ from jaxserve.scheduler.state import limits_of
 from jaxserve.split.wire import Order, PeerError, Prompt
 
 _PROMPT_ONLY = SamplingParams(max_tokens=0, temperature=0)
-_CHECKED_AT_ONCE = 1 << 18  # elements, which stay in the CPU's cache
 
 
 def check_order(order: Order, info: EngineInfo) -> None:
@@ -71,8 +70,8 @@ def check_pages(array: np.ndarray, vocab_size: int) -> None:
         if array.view(unsigned).max() >= (2 if array.dtype.kind == "b" else vocab_size):
             raise PeerError("its pages have token ids or flags that are out of range")
         return
-    largest = np.array(ml_dtypes.finfo(array.dtype).max, array.dtype).view(unsigned)
-    bits, no_sign = array.reshape(-1).view(unsigned), np.iinfo(unsigned).max >> 1
-    for start in range(0, len(bits), _CHECKED_AT_ONCE):
-        if (bits[start : start + _CHECKED_AT_ONCE] & no_sign).max() > largest:
-            raise PeerError("its pages have values that are NaN or infinite")
+    largest = ml_dtypes.finfo(array.dtype).max
+    highest, lowest = np.array([largest, -largest], array.dtype).view(unsigned).tolist()
+    # Read with a sign, the positive values have the highest bits; read with none, the negative ones do.
+    if array.view(f"i{array.itemsize}").max() > highest or array.view(unsigned).max() > lowest:
+        raise PeerError("its pages have values that are NaN or infinite")

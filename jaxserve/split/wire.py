@@ -1,41 +1,38 @@
-"""What peers say on a gRPC stream, and how each proves that it has the secret, which never travels.
+"""What peers say on a call's TCP connection, and how each proves that it has the secret, which never travels.
 
     generation                                context
-    a nonce and its proof, as metadata   ->
-                                         <-   a proof for that nonce, then a Greeting with a challenge
-    a proof for the challenge, an Order  ->
+    PROTOCOL, a nonce and its proof      ->
+                                         <-   WELCOME and a proof for that nonce, then a Greeting with a challenge
+    a proof for the challenge            ->
+                                         <-   WELCOME
+    an Order                             ->
                                          <-   an Offer, then its pages
 
 `jax.experimental.transfer` does not serve: it has no authentication and no TLS, and what it pulls goes to the device
-before anything can check it.
+before anything can check it. Nor does gRPC, whose Python layer copies each byte several times.
 """
 
 import hashlib
 import hmac
-import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 import msgspec
-import numpy as np
 
+from jaxserve.engine.messages import MAX_QUEUED_BYTES
 from jaxserve.errors import InvalidInputError
+from jaxserve.files import read_text
 from jaxserve.request import Media, Request
-from jaxserve.server.config_files import read_text
 
-SERVICE, METHOD = "jaxserve.split.v1.Context", "Pull"
-KNOCK = "jaxserve-knock-bin"
+PROTOCOL = b"jaxserve pages 2"  # with its version
+WELCOME, FULL, OTHER_SECRET, OTHER_PROTOCOL = b"W", b"F", b"S", b"P"
 NONCE_BYTES, PROOF_BYTES = 16, 32
-PIECE_BYTES = 1 << 20  # in a gRPC message. Copying one holds the GIL, which the step loop needs
-GRPC_OPTIONS = (
-    ("grpc.max_receive_message_length", PIECE_BYTES),
-    ("grpc.http2.lookahead_bytes", 8 * PIECE_BYTES),
-    ("grpc.http2.max_frame_size", PIECE_BYTES),
-)
-_LENGTH = struct.Struct("<Q")
+KNOCK_BYTES = len(PROTOCOL) + NONCE_BYTES + PROOF_BYTES
+MOST_ORDER_BYTES = MAX_QUEUED_BYTES // 4
+GREETING_SECONDS = 5.0  # it needs no step, so a peer that takes longer is down
 _SHORTEST_SECRET = 16
 _WATCH_SECONDS = 0.1
 
@@ -105,47 +102,8 @@ class Secret:
         return hmac.compare_digest(proof, self.proof(step, nonce))
 
 
-def pieces(data: bytes | np.ndarray) -> Iterator[bytes]:
-    view = memoryview(data) if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data
-    return (bytes(view[start : start + PIECE_BYTES]) for start in range(0, len(view), PIECE_BYTES))
-
-
-def framed(message: msgspec.Struct) -> Iterator[bytes]:
-    body = msgspec.msgpack.encode(message)
-    yield _LENGTH.pack(len(body))
-    yield from pieces(body)
-
-
-class Reader:
-    def __init__(self, incoming: Iterator[bytes]) -> None:
-        self._incoming = incoming
-
-    def fill(self, buffer: np.ndarray) -> np.ndarray:
-        """Reads exactly its bytes. No piece may reach past them."""
-        flat, filled = buffer.reshape(-1).view(np.uint8), 0
-        while filled < len(flat):
-            if (piece := next(self._incoming, None)) is None:
-                raise PeerError("its stream ended early")
-            if not 0 < len(piece) <= len(flat) - filled:
-                raise PeerError("it sent a piece of the wrong size")
-            flat[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
-            filled += len(piece)
-        return buffer
-
-    def take(self, size: int) -> bytes:
-        return self.fill(np.empty(size, np.uint8)).tobytes()
-
-    def message[T](self, kind: type[T], most_bytes: int) -> T:
-        if (size := _LENGTH.unpack(self.take(_LENGTH.size))[0]) > most_bytes:
-            raise PeerError(f"it announced a message of {size} bytes, and the limit is {most_bytes}")
-        try:
-            return msgspec.msgpack.decode(self.take(size), type=kind)
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            raise PeerError(f"it sent a message that cannot be read: {str(error)[:200]!r}") from None
-
-
 class Watch:
-    """Cancels the calls that make no progress. gRPC's own deadline is for a whole call, however much it moves."""
+    """Cancels the calls that make no progress. A socket's own timeout would start again with every byte."""
 
     def __init__(self) -> None:
         self._deadlines: dict[Callable[[], object], float] = {}

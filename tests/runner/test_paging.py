@@ -20,6 +20,23 @@ def filled(seed):
     return paging, [*pools, paging.forward.notes.copy()]
 
 
+def test_a_block_outlasts_the_buffers_that_it_came_in():
+    paging, _ = filled(1)
+    sent = paging.read(np.arange(4)).numpy()
+    for offset in (0, 16):  # JAX copies an array only if it is not aligned
+        memory = [np.zeros(array.nbytes + 128, np.uint8) for array in sent]
+        buffers = [
+            np.ndarray(array.shape, array.dtype, raw, -raw.ctypes.data % 64 + offset)
+            for array, raw in zip(sent, memory, strict=True)
+        ]
+        for buffer, array in zip(buffers, sent, strict=True):
+            buffer[:] = array
+        block = paging.block(buffers)
+        for raw in memory:
+            raw[:] = 0
+        assert [array.tobytes() for array in block.numpy()] == [array.tobytes() for array in sent]
+
+
 def test_the_named_pages_arrive_and_no_other_changes():
     (sender, sent), (receiver, wanted) = filled(1), filled(0)
     block = sender.read(np.array([5, 0, 2]))

@@ -233,7 +233,7 @@ def test_the_next_peer_is_tried(nodes, peer, monkeypatch):
         monkeypatch.setattr(nodes[1].split._generation, "_choose", lambda *_: [dead, peer])
         with nodes[1].counting(requests=1, received_pages=25):
             nodes[1].generate([prompt(81)])
-    assert "UNAVAILABLE" in dead._fault
+    assert "Connection refused" in dead._fault
 
 
 @pytest.mark.parametrize(
