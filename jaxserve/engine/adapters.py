@@ -190,13 +190,10 @@ class Adapters:
             for digest in [digest for digest in self._reading if digest not in self._lines]:
                 self._reading.pop(digest)[1].cancel()
 
-    def in_use(self, waiting_requests: Iterable[str]) -> dict[str, Any]:
-        """Fields of `EngineStats`."""
-        waiting_ids = set(waiting_requests if self.users else ())
-        running = {name for request_id, (name, _) in self.users.items() if request_id not in waiting_ids}
-        waiting = {name for request_id, (name, _) in self.users.items() if request_id in waiting_ids}
-        waiting.update(str(request.adapter) for request, _ in self.held.values())
-        return {"running_adapters": tuple(sorted(running)), "waiting_adapters": tuple(sorted(waiting))}
+    def in_use(self, *, running: Iterable[str]) -> dict[str, Any]:
+        """Fields of `EngineStats`, given the requests that have rows."""
+        seated = Counter(self.users[one][0] for one in set(running if self.users else ()) if one in self.users)
+        return {"running_adapters": tuple(sorted(seated)), "waiting_adapters": tuple(sorted(self._asked - seated))}
 
     def _enabled(self) -> Base:
         if self._base is None:

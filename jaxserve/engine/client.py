@@ -6,7 +6,7 @@ import itertools
 import os
 import socket
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -23,7 +23,6 @@ from jaxserve.engine import adapters, intake
 from jaxserve.engine.link import Link, Message
 from jaxserve.engine.loop import queue_is_full
 from jaxserve.engine.messages import (
-    MAX_QUEUED_BYTES,
     Abort,
     AbortChoice,
     AdapterNames,
@@ -36,6 +35,7 @@ from jaxserve.engine.messages import (
     Load,
     LoadTensors,
     Order,
+    QueuedBytes,
     Refused,
     Scheduled,
     Stats,
@@ -88,8 +88,8 @@ class EngineClient:
         self._engine_ids = (f"{name}:{number}" for number in itertools.count())
         self._streams: dict[str, Stream] = {}  # of the requests that are live in the engine, by its ids
         self._askers: deque[asyncio.Future[EngineStats]] = deque()
-        # These wait for room in the socket, so that an abort need not wait behind them. Each has its arrays' size.
-        self._unsent: dict[str | int, tuple[Submit | Order, int]] = {}
+        # These wait for room in the socket, so that an abort need not wait behind them.
+        self._unsent, self._unsent_bytes = OrderedDict[str | int, Submit | Order](), QueuedBytes()
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[Tensor | None]] = {}
         self._adapters = info.adapters
@@ -273,14 +273,18 @@ class EngineClient:
             self._enqueue(order.ticket, order, size)
             return await answer
         finally:
-            self._unsent.pop(order.ticket, None)
+            self._dequeue(order.ticket)
             del self._answers[order.ticket]
 
     def _enqueue(self, key: str | int, message: Submit | Order, size: int) -> None:
-        if size and self._unsent and size + sum(one for _, one in self._unsent.values()) > MAX_QUEUED_BYTES:
+        if not self._unsent_bytes.reserve(key, size):
             raise OverloadedError(too_many_bytes())
-        self._unsent[key] = message, size
+        self._unsent[key] = message
         self._flush()
+
+    def _dequeue(self, key: str | int) -> Submit | Order | None:
+        self._unsent_bytes.release(key)
+        return self._unsent.pop(key, None)
 
     def _attach(self) -> asyncio.AbstractEventLoop:
         if self._stopped is not None:
@@ -306,7 +310,9 @@ class EngineClient:
     def _flush(self) -> None:
         flushed = self._link.flush()
         while flushed and self._unsent:
-            flushed = self._link.send(self._unsent.pop(next(iter(self._unsent)))[0])
+            key, message = self._unsent.popitem(last=False)
+            self._unsent_bytes.release(key)
+            flushed = self._link.send(message)
         if self._loop is not None and not self._loop.is_closed():
             if flushed:
                 self._loop.remove_writer(self._link.fileno())
@@ -316,7 +322,7 @@ class EngineClient:
     def _withdraw(self, engine_id: str, index: int | None = None) -> None:
         if index is not None:
             self._send(AbortChoice(engine_id, index))
-        elif self._streams.pop(engine_id, None) and not self._unsent.pop(engine_id, None):
+        elif self._streams.pop(engine_id, None) and not self._dequeue(engine_id):
             self._send(Abort(engine_id))
 
     def _receive(self) -> None:

@@ -1,6 +1,5 @@
 """The engine: the one owner of mutable state, which steps the scheduler and keeps the device a step ahead."""
 
-import itertools
 import logging
 import os
 import time
@@ -211,9 +210,7 @@ class Engine:
             cached_host_pages=host.num_cached if host else 0,
             stored_pages=host.num_stored if host else 0,
             loaded_pages=host.num_loaded if host else 0,
-            **self.adapters.in_use(
-                itertools.chain(self._grammars.held, (job.request.request_id for job in state.waiting))
-            ),
+            **self.adapters.in_use(running=(job.request.request_id for job in state.jobs if job)),
         )
 
     def close(self) -> None:

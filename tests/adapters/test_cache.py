@@ -53,7 +53,7 @@ def test_the_least_recently_used_is_evicted_and_read_again(folders):
     cache.forget("ab")
     assert (ask(cache, "c", "2"), settle(cache)) == (None, {"c": 2})
     assert [ask(cache, "d", "0"), ask(cache, "e", "1")] == [0, None]
-    assert cache.in_use(["d"]) == {"running_adapters": ("2",), "waiting_adapters": ("0", "1")}
+    assert cache.in_use(running=["c"]) == {"running_adapters": ("2",), "waiting_adapters": ("0", "1")}
 
 
 def test_a_changed_or_lost_file_is_not_served_under_the_old_digest(folders, tmp_path):
@@ -138,6 +138,7 @@ def test_any_history_keeps_each_request_its_content_and_the_cache_its_bound(fold
             assert len(cache._staged) + len(cache._reading) <= 2
             assert all(cache.staged(digest) == wanted[one] for one, (_, digest) in cache.users.items())
             assert cache.users.keys() | cache.held.keys() == wanted.keys()
+            assert set(cache.in_use(running=[])["waiting_adapters"]) == {history[int(one)][1] for one in wanted}
             assert all(one.digest in cache._staged for one in cache._names.values() if one.origin is None)
         while cache.held:
             cache.forget(list(cache.users))

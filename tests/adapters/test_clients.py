@@ -18,7 +18,7 @@ from jaxserve import (
     SamplingParams,
 )
 from jaxserve.config import EngineOptions
-from jaxserve.engine import client, loop, messages
+from jaxserve.engine import loop, messages
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.link import Link
 from jaxserve.engine.messages import Abort, Answer, Tensor
@@ -151,7 +151,7 @@ def test_the_arrays_of_queued_requests_are_bounded(serve, monkeypatch):
 
 
 def test_a_client_bounds_what_it_has_not_sent(serve, monkeypatch):
-    monkeypatch.setattr(client, "MAX_QUEUED_BYTES", 12 << 20)
+    monkeypatch.setattr(messages, "MAX_QUEUED_BYTES", 12 << 20)
     media = [Media.of(np.zeros(8 << 20, np.uint8), length=2)]
 
     async def test(one, other):

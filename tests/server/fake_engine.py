@@ -212,7 +212,7 @@ class Engine:
             total_pages=PAGES,
             preemptions=0,
             compiles_since_ready=0,
-            **self.adapters.in_use(list(self.live)[running:]),
+            **self.adapters.in_use(running=itertools.islice(self.live, running)),
         )
 
     def close(self):
