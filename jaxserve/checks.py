@@ -14,7 +14,11 @@ INT32_MAX = 2**31 - 1
 
 
 def refuse(field: str, wanted: str, value: object) -> NoReturn:
-    raise InvalidInputError(f"{field} must be {wanted}, got {reprlib.repr(value)}")
+    try:
+        shown = reprlib.repr(value)
+    except ValueError:  # Python prints no integer of over 4,300 digits
+        shown = "a number that is too long to show"
+    raise InvalidInputError(f"{field} must be {wanted}, got {shown}")
 
 
 def integer(field: str, value: Any, low: int, high: int = INT32_MAX) -> int:

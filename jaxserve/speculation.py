@@ -1,7 +1,6 @@
 """What users say about drafts: the engine's `speculative_config`, and those that come with a request."""
 
 import ast
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float32
 
-from jaxserve import checks
+from jaxserve import checks, files
 from jaxserve.errors import InvalidInputError
 
 METHODS = ("ngram", "lookahead", "draft_model", "medusa", "eagle3")
@@ -47,10 +46,7 @@ def read_config(given: object) -> SpeculativeConfig:
     if isinstance(given, SpeculativeConfig):  # from `dataclasses.replace`
         return given
     if isinstance(given, str):
-        try:
-            given = json.loads(checks.text("speculative_config", given, _LONGEST_TEXT).removeprefix("\ufeff"))
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InvalidInputError(f"speculative_config is not valid JSON: {error}") from None
+        given = files.parse_json(checks.text("speculative_config", given, _LONGEST_TEXT).encode(), "speculative_config")
     if not isinstance(given, Mapping):
         checks.refuse("speculative_config", "a mapping, or one in JSON", given)
     values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
@@ -83,7 +79,7 @@ def _checked_tree(tree: object, depth: int) -> tuple[Path, ...]:
     field = "speculative_token_tree"
     if isinstance(tree, str):  # vLLM takes the text of a Python list
         try:
-            tree = ast.literal_eval(checks.text(field, tree, _LONGEST_TEXT))
+            tree = ast.literal_eval(checks.text(field, tree, _LONGEST_TEXT).removeprefix("\ufeff").strip())
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             checks.refuse(field, "a list of paths, such as [(0,), (1,), (0, 0)]", tree)
     paths = {

@@ -1,15 +1,17 @@
 """Reads PEFT's adapter_config.json: which modules it adapts, with what rank and scale, and what must be refused."""
 
 import math
-import re
 from typing import Annotated, Any
 
 import msgspec
+import regex
 
 from jaxserve import checks
 from jaxserve.errors import InvalidInputError
 
 _MOST_PATTERNS = 2048
+_MOST_REPEATS = 1024  # a pattern's counts such as {3}, multiplied: compiling writes each repeat out
+_MATCH_SECONDS = 5.0  # of the whole process's processor time. A sound pattern takes microseconds
 _MERGE = "Merge the adapter into the model with PEFT's merge_and_unload, and serve that"
 _UNSUPPORTED = {  # each is off when it is null, false or empty
     "use_dora": "DoRA",
@@ -24,7 +26,7 @@ _UNSUPPORTED = {  # each is off when it is null, false or empty
 _HARMLESS = ("use_rslora", "runtime_config", "eva_config", "velora_config", "loftq_config", "megatron_config")
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")  # leave the model as it is
 
-type _Rank = Annotated[int, msgspec.Meta(ge=1)]
+type _Rank = Annotated[int, msgspec.Meta(ge=1, le=checks.INT32_MAX)]
 type _Names = str | frozenset[str] | None  # a regular expression, or endings
 
 
@@ -47,8 +49,8 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         """The first pattern in the file's order wins."""
-        rank = next((value for pattern, value in self._ranks if pattern.match(module)), self.r)
-        alpha = next((value for pattern, value in self._alphas if pattern.match(module)), self.lora_alpha)
+        rank = next((value for pattern, value in self._ranks if pattern.matches(module)), self.r)
+        alpha = next((value for pattern, value in self._alphas if pattern.matches(module)), self.lora_alpha)
         checks.number(f"the alpha of {module}", alpha, -1e30, 1e30)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
@@ -64,7 +66,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
             return True
         lists = [self.layers_pattern] if isinstance(self.layers_pattern, str) else self.layers_pattern
         if self.layers_pattern and not any(
-            _regex("layers_pattern", rf"(?:^|.*?\.){name}\.\d+\.").match(module) for name in lists or ()
+            _Pattern("layers_pattern", rf"(?:^|.*?\.){name}\.\d+\.").matches(module) for name in lists or ()
         ):
             return False
         return layer in layers if isinstance(layers, frozenset) else layer == layers
@@ -88,26 +90,42 @@ def read_settings(raw: dict[str, Any]) -> Settings:
             raise InvalidInputError(f"it has {key:.80} (a variant of LoRA), which is not supported. {_MERGE}")
     try:
         return msgspec.convert(raw, Settings)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:  # the last for a lone surrogate
         raise InvalidInputError(f"adapter_config.json is wrong: {error}") from error
 
 
-def _compiled[T](field: str, patterns: dict[str, T]) -> list[tuple[re.Pattern[str], T]]:
+class _Pattern:
+    """A regular expression from the file. It runs in the step loop's process, so it may not backtrack without end."""
+
+    def __init__(self, field: str, text: str) -> None:
+        self._field, repeats = field, 1
+        try:
+            if regex.search(r"\(\?[-+]?[R\d&]|\(\?P[>&]", text):  # which PEFT's `re` lacks too
+                raise ValueError("it calls itself")
+            for count in regex.findall(r"\{\s*(\d+)", text):
+                if (repeats := repeats * max(int(count), 1)) > _MOST_REPEATS:
+                    raise ValueError(f"its counts come to more than {_MOST_REPEATS} repeats")
+            self._compiled = regex.compile(text)
+        except Exception as error:  # not only `regex.error`: flags that clash, or deep nesting, raise others
+            raise InvalidInputError(f"{field} has a bad regular expression ({error})") from error
+
+    def matches(self, module: str, *, whole: bool = False) -> bool:
+        match = self._compiled.fullmatch if whole else self._compiled.match
+        try:
+            return bool(match(module, concurrent=False, timeout=_MATCH_SECONDS))
+        except (TimeoutError, MemoryError):
+            raise InvalidInputError(f"{self._field} has a regular expression that takes too long to match") from None
+
+
+def _compiled[T](field: str, patterns: dict[str, T]) -> list[tuple[_Pattern, T]]:
     """A key is a regular expression for the whole of a module's name, or for all that follows one of its dots."""
     return [
-        (_regex(field, rf"(.*\.)?({key})$"), patterns[key]) for key in checks.items(field, patterns, _MOST_PATTERNS)
+        (_Pattern(field, rf"(.*\.)?({key})$"), patterns[key]) for key in checks.items(field, patterns, _MOST_PATTERNS)
     ]
 
 
 def _names(field: str, names: str | frozenset[str], module: str) -> bool:
     if isinstance(names, str):
-        return bool(_regex(field, names).fullmatch(module))
+        return _Pattern(field, names).matches(module, whole=True)
     parts = module.split(".")
     return any(".".join(parts[start:]) in names for start in range(len(parts)))
-
-
-def _regex(field: str, pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise InvalidInputError(f"{field} has a bad regular expression ({error})") from error

@@ -95,5 +95,7 @@ def _load(path: Path) -> np.ndarray:
     try:
         with path.open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, EOFError, MemoryError) as error:
-        raise InvalidInputError(f"{path.name} is cut off or damaged ({error})") from error
+    except OSError:
+        raise
+    except Exception as error:  # the header is a Python literal, and NumPy passes on whatever reading that raises
+        raise InvalidInputError(f"{path.name} is cut off or damaged ({error!s:.300})") from error

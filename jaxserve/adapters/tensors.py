@@ -5,7 +5,7 @@ The library maps the file, and a mapped file that is cut short kills the process
 
 import math
 import os
-from typing import BinaryIO
+from typing import Annotated, BinaryIO
 
 import ml_dtypes
 import msgspec
@@ -19,7 +19,7 @@ _MOST_HEADER_BYTES = 4 << 20  # some 25,000 tensors
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[int, ...], msgspec.Meta(max_length=32)]
     data_offsets: tuple[int, int]
 
 
@@ -35,11 +35,15 @@ class TensorFile:
             self.entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in header.items()}
         except (ValueError, RecursionError) as error:
             raise self._damaged() from error
+        # Or tensors that overlap could have the same bytes read thousands of times.
+        spans = (entry.data_offsets for entry in self.entries.values())
+        if sum(abs(end - begin) for begin, end in spans) > self._size - self._start:
+            raise self._damaged()
 
     def read(self, name: str) -> np.ndarray:
         entry = self.entries[name]
         if entry.dtype not in FLOATS:
-            raise InvalidInputError(f"{name} has the type {entry.dtype}, which is none of {', '.join(FLOATS)}")
+            raise InvalidInputError(f"{name:.200} has the type {entry.dtype:.40}, which is none of {', '.join(FLOATS)}")
         dtype, (begin, end) = FLOATS[entry.dtype], entry.data_offsets
         fits = 0 <= begin < end <= self._size - self._start and end - begin == math.prod(entry.shape) * dtype.itemsize
         if not fits or min(entry.shape, default=1) < 1:
