@@ -9,6 +9,7 @@ import io
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -53,9 +54,9 @@ def read_text(path: Path, source: str, most: int = MAX_BYTES) -> str:
 
 def parse_json(raw: bytes, source: str) -> Any:
     try:
-        return json.loads(raw)
+        return json.loads(raw, object_pairs_hook=lambda pairs: _mapping(pairs, source))
     except UnicodeDecodeError:
-        raise InvalidInputError(f"{source} is not UTF-8. Save it in that encoding") from None
+        raise InvalidInputError(f"{source} is not valid JSON (its text is not UTF-8)") from None
     except RecursionError:
         raise InvalidInputError(f"{source} is nested too deeply") from None
     except ValueError as error:
@@ -68,15 +69,16 @@ def read_yaml(path: Path, source: str) -> Any:
 
     raw, depth = read_bytes(path, source), 0
     try:
-        for event in yaml.parse(raw, yaml.SafeLoader):
+        for event in yaml.parse(raw, yaml.CSafeLoader):  # the one in Python takes no tab as white space
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > _MAX_YAML_NESTING:  # each open level slows every later token
                 raise InvalidInputError(f"{source} is nested more than {_MAX_YAML_NESTING} deep")
             if isinstance(event, yaml.AliasEvent):  # they can multiply without end
                 raise InvalidInputError(f"{source} may not use YAML's aliases")
-        if (root := yaml.compose(raw, yaml.SafeLoader)) is None:
+        if (root := yaml.compose(raw, yaml.CSafeLoader)) is None:
             return None
-        values = [value for _, value in root.value] if isinstance(root, yaml.MappingNode) else []
+        pairs = root.value if isinstance(root, yaml.MappingNode) else []
+        values = list(_mapping([(str(key.value), value) for key, value in pairs], source).values())
         for node in itertools.chain(values, *(one.value for one in values if isinstance(one, yaml.SequenceNode))):
             if node.tag in _YAML_NUMBERS:
                 node.tag = "tag:yaml.org,2002:str"
@@ -87,3 +89,11 @@ def read_yaml(path: Path, source: str) -> Any:
         raise InvalidInputError(f"{source} is not UTF-8 text ({error.reason}). Save it in that encoding") from None
     except Exception as error:  # a date such as 2024-13-01, or a tag on the wrong value, raises what it leads to
         raise InvalidInputError(f"{source} is not valid YAML: {error}") from None
+
+
+def _mapping[T](pairs: list[tuple[str, T]], source: str) -> dict[str, T]:
+    """The last of a repeated key counts, as in transformers and vLLM. That may undo an edit further up."""
+    if len(mapping := dict(pairs)) < len(pairs):
+        for key in [key for key, value in pairs if value is not mapping[key] and value != mapping[key]][:1]:
+            warnings.warn(f"{source} has the key {key!r:.80} more than once, and only the last counts", stacklevel=1)
+    return mapping

@@ -23,14 +23,16 @@ def load(options: ServerOptions) -> tuple[ssl.SSLContext, grpc.ServerCredentials
     try:
         context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password=_no_password)
     except ssl.SSLError as error:
+        names = " and ".join(map(repr, filter(None, (options.ssl_certfile, options.ssl_keyfile))))
         raise InvalidInputError(
-            f"ssl_certfile and ssl_keyfile must be a PEM certificate and its private key ({error.reason or 'not PEM'})"
+            f"ssl_certfile and ssl_keyfile must be a PEM certificate and its private key, got {names} "
+            f"({error.reason or 'not PEM, or there is a blank line inside a block'})"
         ) from None
     if authorities is not None:
         try:
             context.load_verify_locations(options.ssl_ca_certs)
         except ssl.SSLError:
-            raise InvalidInputError("ssl_ca_certs must hold PEM certificates") from None
+            raise InvalidInputError(f"ssl_ca_certs must hold PEM certificates, got {options.ssl_ca_certs!r}") from None
         context.verify_mode = ssl.CERT_REQUIRED
     return context, grpc.ssl_server_credentials([(key, chain)], authorities, authorities is not None)
 
@@ -45,7 +47,7 @@ def for_context_peers(options: ServerOptions) -> ssl.SSLContext | None:
         try:
             context.load_verify_locations(options.kv_ca_certs)
         except ssl.SSLError:
-            raise InvalidInputError("kv_ca_certs must hold PEM certificates") from None
+            raise InvalidInputError(f"kv_ca_certs must hold PEM certificates, got {options.kv_ca_certs!r}") from None
     else:
         context.load_default_certs()
     if options.ssl_certfile is not None:  # which `load` has checked
@@ -55,7 +57,7 @@ def for_context_peers(options: ServerOptions) -> ssl.SSLContext | None:
 
 def _read(name: str, path: str) -> bytes:
     """With no BOM, which OpenSSL skips and gRPC does not."""
-    return files.read_text(Path(path), f"{name} {path!r}, which must be PEM,", _MOST_BYTES).encode()
+    return files.read_text(Path(path), f"{name} {path!r} (a PEM file)", _MOST_BYTES).encode()
 
 
 def _no_password() -> NoReturn:

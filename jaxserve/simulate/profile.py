@@ -83,8 +83,11 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
                 checks.refuse("costs_ms", f"the entries {TERMS}", {name: self.costs_ms.get(name)})
         tokens = self.engine.max_num_batched_tokens
         for name, most in {"layers_ms": tokens, "head_ms": min(tokens, self.engine.max_num_seqs)}.items():
-            if (sizes := list(getattr(self, name))) != sorted(sizes) or sizes[-1] != most:
-                checks.refuse(f"the sizes of {name}", f"in rising order, up to {most}", sizes)
+            steps = getattr(self, name)
+            if (sizes := sorted(steps))[-1] != most:
+                checks.refuse(f"the sizes of {name}", f"up to and with {most}", sizes)
+            for size in sizes:  # into rising order: a formatter may have sorted the keys as text
+                steps[size] = steps.pop(size)
         if not all(self.layers_ms.values()):
             checks.refuse("each of layers_ms", "above 0", self.layers_ms)
 
