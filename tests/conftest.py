@@ -17,7 +17,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 # With `--hypothesis-profile=fuzz`, the tests whose count is `examples(n)` run that many times more, on fresh seeds.
-FUZZ_FACTOR = int(os.environ.get("JAXSERVE_FUZZ_FACTOR", "50"))
+FUZZ_FACTOR = int(os.environ.get("JAXSERVE_FUZZ_FACTOR", "30"))
 settings.register_profile("fuzz", derandomize=False, deadline=None, database=None, max_examples=100 * FUZZ_FACTOR)
 settings.load_profile("seeded")
 

@@ -106,18 +106,16 @@ class Connection:
 
     async def stream(self, sample: Sample, salt: str) -> AsyncGenerator[Message]:
         """A chunk with text and no usage counts as one token, until a usage says how many there were."""
-        url, counted, rest = f"{self._target.address}{self._target.endpoint}", 0, b""
+        url, counted, events = f"{self._target.address}{self._target.endpoint}", 0, EventReader()
         try:
             async with self._session.post(url, data=self._body(sample, salt), allow_redirects=False) as response:
                 if response.status != 200:
                     raise GenerationError(await _refusal(response))
                 async for received in response.content.iter_any():
-                    *lines, rest = (rest + received).split(b"\n")
-                    for line in lines:
-                        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                            message = _message(data, counted)
-                            counted += message.tokens
-                            yield message
+                    for data in events.feed(received):
+                        message = _message(data, counted)
+                        counted += message.tokens
+                        yield message
         except (aiohttp.ClientError, TimeoutError) as error:
             raise GenerationError(_describe(error)) from None
 
@@ -137,6 +135,20 @@ class Connection:
             **target.extra_body,
         }
         return msgspec.json.encode({name: value for name, value in body.items() if value is not None})
+
+
+class EventReader:
+    def __init__(self) -> None:
+        self._begun: list[bytes] = []  # the pieces of a line that has not ended
+
+    def feed(self, received: bytes) -> list[bytes]:
+        """The data of the events that this completes."""
+        self._begun.append(received)
+        if b"\n" not in received:
+            return []
+        *lines, rest = b"".join(self._begun).split(b"\n")
+        self._begun = [rest]
+        return [data for line in lines if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]"]
 
 
 def _message(data: bytes, counted: int) -> Message:
