@@ -63,8 +63,8 @@ def parse_json(raw: bytes, source: str) -> Any:
         raise InvalidInputError(f"{source} is not valid JSON ({error})") from None
 
 
-def read_yaml(path: Path, source: str) -> Any:
-    """A number that is a key's value, or in its list, stays text: to YAML, the names 0123 and 1.10 are 83 and 1.1."""
+def read_yaml(path: Path, source: str, *, as_flags: bool = False) -> Any:
+    """With `as_flags`, a top key's numbers stay text: to YAML, the names 0123 and 1.10 are 83 and 1.1."""
     import yaml
 
     raw, depth = read_bytes(path, source), 0
@@ -80,7 +80,7 @@ def read_yaml(path: Path, source: str) -> Any:
         pairs = root.value if isinstance(root, yaml.MappingNode) else []
         values = list(_mapping([(str(key.value), value) for key, value in pairs], source).values())
         for node in itertools.chain(values, *(one.value for one in values if isinstance(one, yaml.SequenceNode))):
-            if node.tag in _YAML_NUMBERS:
+            if as_flags and node.tag in _YAML_NUMBERS:
                 node.tag = "tag:yaml.org,2002:str"
         return yaml.constructor.SafeConstructor().construct_document(root)
     except InvalidInputError:

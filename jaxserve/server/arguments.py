@@ -138,7 +138,7 @@ class _Reader:
         return flags, unknown
 
     def config(self, path: str) -> Flags:
-        entries = files.read_yaml(Path(path), f"--config {path}")
+        entries = files.read_yaml(Path(path), f"--config {path}", as_flags=True)
         if not isinstance(entries, dict | None):
             raise InvalidInputError(f"--config {path} must map the names of flags to their values")
         flags: Flags = {}

@@ -107,6 +107,11 @@ def test_a_config_files_value_is_what_it_is_on_the_command_line(file, word):
     assert flags_of(file) == [f"--revision={word}", f"--api-key={word}", "--"]
 
 
+def test_a_models_yaml_has_yamls_numbers(tmp_path):
+    write_llmapi(tmp_path, "llama", YAML.replace("max_seq_len: 300", "max_seq_len: 8_192"))
+    assert plan_startup(str(tmp_path), None, {}).options["max_model_len"] == 8192
+
+
 @examples(80)
 @given(damaged(FLAGS, YAML_WORDS))
 def test_any_config_file_gives_flags_or_is_refused(file, raw):
