@@ -16,6 +16,7 @@ from jaxserve.kernels.problem import Problem
 
 _EXCLUDED = {
     "tree_mask": ("window", "alibi_slopes", "bias"),  # they count places in the cache, and not depth in the tree
+    "deterministic": ("tree_mask",),  # a node's keys are not where they will be once it is accepted
     "causal=False": ("window", "alibi_slopes", "tree_mask"),  # they look back from a query's own key
     "sinks": ("alibi_slopes", "bias"),  # the kernels close the gap, which changes distances
 }
@@ -37,6 +38,7 @@ def paged_attention(
     causal: bool = True,
     bias: Float[ArrayLike, "heads distances"] | None = None,
     sinks: int = 0,
+    deterministic: bool = False,
     implementation: str = "auto",
     interpret: bool = False,
 ) -> Float[Array, "seqs heads dim"]:
@@ -47,7 +49,7 @@ def paged_attention(
     problem = _problem(
         q, k_cache, v_cache, page_table, kv_lengths, None, scale, window, alibi_slopes, k_scale, v_scale, shared_prefix
     )
-    return _attend(_masked(problem, causal, bias, sinks, None), implementation, interpret)
+    return _attend(_masked(problem, causal, bias, sinks, None, deterministic), implementation, interpret)
 
 
 def prefix_attention(
@@ -68,6 +70,7 @@ def prefix_attention(
     causal: bool = True,
     bias: Float[ArrayLike, "heads distances"] | None = None,
     sinks: int = 0,
+    deterministic: bool = False,
     implementation: str = "auto",
     interpret: bool = False,
 ) -> Float[Array, "tokens heads dim"]:
@@ -92,6 +95,8 @@ def prefix_attention(
         bias: With `2 * D + 1` columns, adds `bias[head, D + clip(key position - query position, -D, D)]` to the
             scaled scores.
         sinks: How many leading keys stay visible behind the `window`. Not with `alibi_slopes` or `bias`.
+        deterministic: A token's result has the same bits whatever shares its batch, and however its sequence is cut
+            into chunks. It is slower for few long sequences, and takes no hint. Not with `tree_mask`.
         implementation: `auto`, `hopper`, `ampere` or `xla`.
         interpret: Runs the `hopper` or `ampere` kernel in Mosaic's CPU interpreter.
     """
@@ -100,7 +105,7 @@ def prefix_attention(
         q, k_cache, v_cache, page_table, kv_lengths, starts,
         scale, window, alibi_slopes, k_scale, v_scale, shared_prefix,
     )  # fmt: skip
-    return _attend(_masked(problem, causal, bias, sinks, tree_mask), implementation, interpret)
+    return _attend(_masked(problem, causal, bias, sinks, tree_mask, deterministic), implementation, interpret)
 
 
 def _problem(
@@ -148,11 +153,14 @@ def _problem(
     )
 
 
-def _masked(problem: Problem, causal: bool, bias: ArrayLike | None, sinks: int, tree_mask: ArrayLike | None) -> Problem:
+def _masked(
+    problem: Problem, causal: bool, bias: ArrayLike | None, sinks: int, tree_mask: ArrayLike | None, deterministic: bool
+) -> Problem:
     """Adds the options that cannot go with every other."""
     tokens, heads, _ = problem.q.shape
-    if not isinstance(causal, bool | np.bool_):
-        raise InvalidInputError(f"causal must be a Python bool, got {causal!r}")
+    for name, switch in {"causal": causal, "deterministic": deterministic}.items():
+        if not isinstance(switch, bool | np.bool_):
+            raise InvalidInputError(f"{name} must be a Python bool, got {switch!r}")
     if not (isinstance(sinks, numbers.Integral) and 0 <= int(sinks) <= 2**30):
         raise InvalidInputError(f"sinks must be a Python integer from 0 to 2**30, got {sinks!r}")
     if sinks and problem.window is None:
@@ -168,13 +176,16 @@ def _masked(problem: Problem, causal: bool, bias: ArrayLike | None, sinks: int, 
         "causal=False": not causal,
         "bias": bias is not None,
         "sinks": sinks > 0,
+        "deterministic": deterministic,
     }
     for option, others in _EXCLUDED.items():
         for other in others:
             if given[option] and given[other]:
                 raise InvalidInputError(f"{option} cannot go with {other}")
     hidden = None if tree_mask is None else ~checks.integers("tree_mask", tree_mask, (tokens,))
-    return dataclasses.replace(problem, hidden=hidden, bias=bias, causal=bool(causal), sinks=int(sinks))
+    return dataclasses.replace(
+        problem, hidden=hidden, bias=bias, causal=bool(causal), sinks=int(sinks), deterministic=bool(deterministic)
+    )
 
 
 def _attend(problem: Problem, implementation: str, interpret: bool) -> Array:

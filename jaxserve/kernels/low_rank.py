@@ -33,3 +33,19 @@ def multiply(x: Float[Array, "tokens inputs"], low_rank: LowRank) -> Float32[Arr
     narrow = jnp.matmul(x, low_rank.a.T, precision=precision)
     own = jnp.arange(len(low_rank.a)) // int(low_rank.run) == low_rank.slots[:, None]
     return jnp.matmul(jnp.where(own, narrow, 0), low_rank.b.T, precision=precision, preferred_element_type=jnp.float32)
+
+
+def multiply_apart(x: Float[Array, "tokens inputs"], low_rank: LowRank) -> Float32[Array, "tokens outputs"]:
+    """The same with a product for each slot, so that no sum's order depends on which slot an adapter has."""
+    precision, run = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None, int(low_rank.run)
+    count = len(low_rank.a) // run
+    a = low_rank.a[: count * run].reshape(count, run, -1)
+    b = low_rank.b[:, : count * run].reshape(-1, count, run).swapaxes(0, 1)
+
+    def add(total: Array, its: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        slot, a, b = its
+        narrow = jnp.matmul(x, a.T, precision=precision)
+        wide = jnp.matmul(narrow, b.T, precision=precision, preferred_element_type=jnp.float32)
+        return jnp.where(low_rank.slots[:, None] == slot, wide, total), None
+
+    return lax.scan(add, jnp.zeros((len(x), len(low_rank.b)), jnp.float32), (jnp.arange(count), a, b))[0]

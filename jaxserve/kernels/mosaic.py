@@ -3,6 +3,8 @@
 The first runs the decode body on the sequences with few new tokens, their keys split evenly over the card, and
 leaves partial results where a sequence was split. The second runs the sequences with many, if the shapes allow any,
 and merges those results.
+
+Deterministic attention is one launch, in which the decode body takes every tile of queries with all its keys.
 """
 
 import dataclasses
@@ -29,6 +31,8 @@ def attend(problem: Problem, target: Target) -> Float[Array, "tokens heads dim"]
     passed = set(Operands._fields) - {"items"} - whole
     problem = dataclasses.replace(problem, **{name: aligned(getattr(problem, name)) for name in sorted(passed)})
     narrow = decode_tiling(target, dim, fp8)
+    if problem.deterministic:
+        return _unsplit(problem, target, narrow)
     items, parts = plan.decode_plan(problem, narrow)
     whole_rows, *partial = _decode(problem, target, narrow, items)
     out, partials = jax.new_ref(whole_rows), (parts, *partial)
@@ -63,6 +67,8 @@ def _tile(problem: Problem, target: Target, refs: Operands, rows: int, keys: int
         windowed=problem.window is not None,
         causal=problem.causal,
         sinks=problem.sinks,
+        gap_start=plan.gap_start(problem, keys),
+        deterministic=problem.deterministic,
         rows=rows,
         keys=keys,
     )
@@ -89,6 +95,19 @@ def _decode(problem: Problem, target: Target, tiling: Tiling, items: Array) -> t
             decode.scratch(tiling, dim, *types, deals=target.hopper and types[0] != types[1] and dim <= 128)
         ],
     )(_operands(problem, items))
+
+
+def _unsplit(problem: Problem, target: Target, tiling: Tiling) -> Array:
+    out = jax.new_ref(jnp.zeros_like(problem.q))
+
+    def body(refs: Operands, smem: list[Ref]) -> None:
+        tile = _tile(problem, target, refs, tiling.rows, tiling.keys)
+        decode.body(target, tile, lambda cursor, *_: snake(cursor, tiling.blocks), out, None, smem)
+
+    smem = decode.scratch(tiling, problem.q.shape[2], problem.q.dtype, problem.k_cache.dtype)
+    kernel = target.kernel(body, "attention_unsplit", tiling.blocks, scratch_types=[smem])
+    kernel(_operands(problem, plan.prefill_plan(problem, tiling, tiling)))
+    return jax.freeze(out)
 
 
 def _prefill(

@@ -56,6 +56,11 @@ class _Batch(NamedTuple):
     short: Bool[Array, " seqs"]  # has at most one decode tile of new tokens, or no key
 
 
+def _most_short(problem: Problem, decode: Tiling) -> int:
+    """How a short sequence's keys are split depends on the others."""
+    return 0 if problem.deterministic else decode.rows // problem.group
+
+
 def _batch(problem: Problem, decode: Tiling) -> _Batch:
     seqs, width = problem.page_table.shape
     starts = jnp.arange(seqs + 1, dtype=jnp.int32) if problem.query_starts is None else problem.query_starts
@@ -63,7 +68,7 @@ def _batch(problem: Problem, decode: Tiling) -> _Batch:
     lengths = jnp.clip(problem.kv_lengths, 0, width * problem.k_cache.shape[1])
     window = jnp.int32(0) if problem.window is None else problem.window
     new = jnp.diff(starts)
-    short = (new <= decode.rows // problem.group) | (lengths == 0)
+    short = (new <= _most_short(problem, decode)) | (lengths == 0)
     return _Batch(starts, new, lengths, jnp.where(window > 0, jnp.minimum(window, 2**30), 2**30), short)
 
 
@@ -81,13 +86,21 @@ def _owner(ends: Int[Array, " n"], at: Int[Array, " m"]) -> Int[Array, " m"]:
     return jnp.minimum((ends <= at[:, None]).sum(axis=1, dtype=jnp.int32), len(ends) - 1)
 
 
-def gap_start(sinks: int, page_size: int) -> int:
-    """The first key that may be left out. Where pages are whole pieces, TMA needs the gap to be too."""
-    return sinks if page_size % PIECE else padded(sinks, PIECE)
+def grain(problem: Problem, keys: int) -> int:
+    """Tiles start at a multiple of this many keys.
+
+    TMA needs whole pieces, where pages are. With whole steps, a key has the same place in its step for every query.
+    """
+    return keys if problem.deterministic else 1 if problem.k_cache.shape[1] % PIECE else PIECE
 
 
-def _skipped(problem: Problem, oldest: Int[Array, " n"]) -> Int[Array, " n"]:
-    return jnp.maximum(oldest - gap_start(problem.sinks, problem.k_cache.shape[1]), 0)
+def gap_start(problem: Problem, keys: int) -> int:
+    """The first key that may be left out."""
+    return padded(problem.sinks, grain(problem, keys))
+
+
+def _skipped(problem: Problem, tiling: Tiling, oldest: Int[Array, " n"]) -> Int[Array, " n"]:
+    return jnp.maximum(oldest - gap_start(problem, tiling.keys), 0)
 
 
 def uses_hint(problem: Problem) -> bool:
@@ -130,7 +143,7 @@ def decode_plan(problem: Problem, tiling: Tiling) -> tuple[Int[Array, "items fie
     position = batch.lengths - new if problem.causal else jnp.zeros_like(new)
     start, stop, skipped = jnp.maximum(position - batch.window + 1, 0), batch.lengths, None
     if problem.sinks:
-        skipped = _skipped(problem, start)
+        skipped = _skipped(problem, tiling, start)
         position, start, stop = position - skipped, jnp.zeros_like(start), stop - skipped
     units = [token, new, position, seq, start, stop, token]
     if problem.shared_prefix is not None and uses_hint(problem):
@@ -181,22 +194,22 @@ def decode_plan(problem: Problem, tiling: Tiling) -> tuple[Int[Array, "items fie
 
 
 def prefill_plan(problem: Problem, tiling: Tiling, decode: Tiling) -> Int[Array, "items fields"]:
-    """Cuts the other sequences' new tokens into tiles, longest first."""
+    """Cuts the new tokens of the sequences that are not short into tiles, longest first."""
     batch, tile, tokens = _batch(problem, decode), tiling.rows // problem.group, len(problem.q)
     counts = jnp.where(batch.short, 0, (batch.new + tile - 1) // tile)
     ends = _running_sum(counts)
-    at = jnp.arange(tokens // tile + min(len(counts), tokens // (decode.rows // problem.group + 1)) + 1)
+    at = jnp.arange(tokens // tile + min(len(counts), tokens // (_most_short(problem, decode) + 1)) + 1)
     seq = _owner(ends, at)
     offset = (ends[seq] - 1 - at) * tile
     count = jnp.where(at < ends[-1], jnp.minimum(batch.new[seq] - offset, tile), 0)
     token = batch.starts[seq] + offset
     position = (batch.lengths - batch.new)[seq] + offset if problem.causal else offset
     start = jnp.maximum(position - batch.window + 1, 0)
-    if problem.k_cache.shape[1] % PIECE == 0:
-        start = start // PIECE * PIECE
+    if (unit := grain(problem, tiling.keys)) > 1:
+        start = start // unit * unit
     skipped = None
     if problem.sinks:
-        skipped = _skipped(problem, start)
+        skipped = _skipped(problem, tiling, start)
         position, start = position - skipped, jnp.zeros_like(start)
     stop = jnp.maximum(position + count if problem.causal else batch.lengths[seq], start + 1)
     # Lengths within a fifth of each other count as equal, which keeps a sequence's tiles together for the L2 cache.

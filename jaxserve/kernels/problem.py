@@ -29,6 +29,7 @@ class Problem:
     bias: Float[Array, "heads distances"] | None = None  # the middle entry is for a key at the query's position
     causal: bool = dataclasses.field(default=True, metadata={"static": True})
     sinks: int = dataclasses.field(default=0, metadata={"static": True})
+    deterministic: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def group(self) -> int:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxserve.kernels.layouts import MATRIX, MATRIX_ROW, ROW_INDEX, ROWS, Ref, arange, full, per_row
-from jaxserve.kernels.plan import Item, gap_start
+from jaxserve.kernels.plan import Item
 from jaxserve.kernels.problem import TREE_SPAN
 
 K, V = 0, 1
@@ -81,6 +81,8 @@ class Tile:
     windowed: bool
     causal: bool
     sinks: int
+    gap_start: int
+    deterministic: bool
     rows: int
     keys: int
     first_row: ArrayLike = 0
@@ -113,14 +115,20 @@ class Tile:
         """The page of each of a step's keys before `stop`."""
         key, table = self._keys(item, step), self.refs.page_table
         entry = divide(self._stored(item, key), self.page_size) + item.seq * table.shape[1]
-        return self.ops.load_entries(table, jnp.where(key < stop, entry, -1), ROW_INDEX)
+        return self.ops.load_entries(table, jnp.where(self._is_read(item, key, stop), entry, -1), ROW_INDEX)
 
     def key_rows(self, item: Item, head: Array, step: ArrayLike, stop: Array, pages: Array) -> Int[Array, " keys"]:
         """Each key's index among `[slots, kv_heads]`, or -1 from `stop` on."""
         key = self._keys(item, step)
         stored = self._stored(item, key)
         slot = (pages - divide(stored, self.page_size)) * self.page_size + stored
-        return jnp.where(key < stop, slot * self.kv_heads + head, -1)
+        return jnp.where(self._is_read(item, key, stop), slot * self.kv_heads + head, -1)
+
+    def _is_read(self, item: Item, key: Int[Array, " keys"], stop: Array) -> Bool[Array, " keys"]:
+        if not (self.deterministic and self.windowed):
+            return key < stop
+        # A whole step may reach back into pages that the sequence has given up.
+        return (key < stop) & ((key > item.position - item.window) | (key < self.sinks))
 
     def _keys(self, item: Item, step: ArrayLike) -> Int[Array, " keys"]:
         return arange(self.keys, ROW_INDEX) + (item.start + step * self.keys)
@@ -129,7 +137,7 @@ class Tile:
         """Where in its sequence each of an item's keys is."""
         if item.skipped is None:
             return key
-        return jnp.where(key < gap_start(self.sinks, self.page_size), key, key + item.skipped)
+        return jnp.where(key < self.gap_start, key, key + item.skipped)
 
     def _row(self, layout: Any) -> Int[Array, " rows"]:
         return arange(self.rows, layout) + self.first_row
@@ -208,7 +216,11 @@ class Tile:
         needed = self.ops.any_positive(peaks - per_row(softmax.top + SLACK, 8))
 
         def lift() -> tuple[Array, Array, Array]:
-            top = jnp.maximum(softmax.top, peaks.max(axis=1))
+            peak = peaks.max(axis=1)
+            if self.deterministic:  # a row is not raised for its neighbour's sake
+                top = jnp.where(peak > softmax.top + SLACK, peak, softmax.top)
+            else:
+                top = jnp.maximum(softmax.top, peak)
             factor = jnp.exp2(softmax.top - top)
             return top, factor, softmax.sums * per_row(factor, 8)
 

@@ -20,6 +20,7 @@ class Target:
     interpret: bool
     sms: int
     smem: int  # the bytes that one block may have
+    deterministic: bool = False  # a fused layer's sums are in one order for any number of tokens
 
     @property
     def ops(self) -> Any:
@@ -52,7 +53,7 @@ class Target:
         )
 
 
-def find_target(implementation: str, interpret: bool) -> Target:
+def find_target(implementation: str, interpret: bool, *, deterministic: bool = False) -> Target:
     """The default device's sizes. With no card: an H100's to lower for, and a few SMs to interpret."""
     device = jax.local_devices()[0]
     return Target(
@@ -60,6 +61,7 @@ def find_target(implementation: str, interpret: bool) -> Target:
         interpret=interpret,
         sms=2 if interpret else getattr(device, "core_count", 132),
         smem=getattr(device, "shared_memory_per_block_optin", 227 * KIB),
+        deterministic=deterministic,
     )
 
 

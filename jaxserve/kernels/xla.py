@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxserve.kernels.problem import TREE_SPAN, Problem
 
 MASKED = -1e30
+_DETERMINISTIC_TILE = 8
 
 
 @jax.jit
@@ -22,6 +23,8 @@ def attend(problem: Problem) -> Float[Array, "tokens heads dim"]:
     starts = jnp.arange(seqs + 1, dtype=jnp.int32) if problem.query_starts is None else problem.query_starts
     new = jnp.where(problem.kv_lengths > 0, jnp.diff(starts), 0)
     out = jnp.zeros_like(problem.q)
+    if problem.deterministic:  # one loop of one shape, for decode rows and chunks alike
+        return _sweep(problem, out, starts, new, lanes=lanes, tile=_DETERMINISTIC_TILE, block=block)
     out = _sweep(problem, out, starts, jnp.where(new == 1, 1, 0), lanes=min(lanes, seqs), tile=1, block=block)
     if problem.query_starts is not None and tokens > 1:
         out = _sweep(problem, out, starts, jnp.where(new > 1, new, 0), lanes=1, tile=min(tile, tokens), block=block)
@@ -67,7 +70,7 @@ def _attend_tiles(
     lanes, tile, heads, dim = q.shape
     _, page_size, kv_heads, _ = problem.k_cache.shape
     width = problem.page_table.shape[1]
-    pages_per_block = min(max(block // page_size, 1), width)
+    pages_per_block = max(block // page_size, 1) if problem.deterministic else min(max(block // page_size, 1), width)
     block = pages_per_block * page_size
     oldest = jnp.zeros_like(position)
     if problem.window is not None:
@@ -76,6 +79,8 @@ def _attend_tiles(
     if not problem.causal:
         stop = jnp.where(stop > 0, problem.kv_lengths[seq], 0)
     first_page, sink_pages = start // page_size, -(-problem.sinks // page_size)
+    if problem.deterministic:  # a key has the same place in its block for every query
+        first_page, sink_pages = first_page - first_page % pages_per_block, sink_pages + -sink_pages % pages_per_block
     if problem.sinks:  # their pages are read in place of the last ones behind the window
         first_page = jnp.maximum(first_page - sink_pages, 0)
 

@@ -57,7 +57,8 @@ def scratch(target: Target, matrix: Matrix, tokens: int, dtype: Any, *, adapted:
     """For `rings`. The weights get all the room that a few steps of inputs leave."""
     stored, x_type = matrix.values.dtype, matrix.input_type(dtype)
     x_lines = matrix.packing * x_type.itemsize // stored.itemsize  # for each line of weights
-    lines = 2 if matrix.groups is None and tokens * x_lines * LINE <= 8 * KIB else 1
+    # A step's depth decides which inputs each share gets, and so the order of the sums.
+    lines = 2 if matrix.groups is None and (64 if target.deterministic else tokens) * x_lines * LINE <= 8 * KIB else 1
     x_bytes = tokens * lines * x_lines * LINE
     groups = 0 if matrix.groups is None else lines * LINE * 2 // matrix.group_size
     room, slot_bytes = target.smem - _OTHER_BYTES, TILE * (lines * LINE + 4 * groups)
@@ -142,12 +143,18 @@ class Product:
     def _x_lines(self) -> int:
         return self._depth // self.inputs.tiles.shape[-1]
 
+    @property
+    def _undivided(self) -> bool:
+        """Whether the first share takes every step. Else an adapter's slot would decide which sum it joins."""
+        return self.target.deterministic and self.used_inputs is not None
+
     def _steps(self, share: Array) -> Array:
         if self.used_inputs is None:
             return divide(-(-self.matrix.inputs // self._depth) + (self.shares - 1) - share, self.shares)
-        return divide(
-            divide(self.used_inputs() + (self._depth - 1), self._depth) + (self.shares - 1) - share, self.shares
-        )
+        steps = divide(self.used_inputs() + (self._depth - 1), self._depth)
+        if self._undivided:
+            return jnp.where(share == 0, steps, 0)
+        return divide(steps + (self.shares - 1) - share, self.shares)
 
     def _each_task(self, block: Array, count: Array, work: Callable[[Array, Array, list["Stretch"]], None]) -> Array:
         """Calls `work(tile, share, runs)` for this block's tasks, and counts on."""
@@ -170,7 +177,7 @@ class Product:
 
     def _first_input(self, share: Array, step: Array) -> Array:
         """The shares take turns along a row, so blocks that run side by side read the same pages of DRAM."""
-        return (step * self.shares + share) * self._depth
+        return (step if self._undivided else step * self.shares + share) * self._depth
 
     def _fill(self, ring: Ring, count: Array, copy: Callable[[Array], None]) -> None:
         ops, (slot, lap) = self.target.ops, ring.place(count)
