@@ -420,6 +420,19 @@ def simulate(
     command.simulate(profile, SimulateOptions(**flags))
 
 
+@app.command()
+def replay(
+    file: Annotated[Path, typer.Argument(help="A history that a server or an LLM has written.", metavar="FILE")],
+    request: Annotated[str | None, typer.Option(help="Say why this request waited.", metavar="ID")] = None,
+    perfetto: Annotated[Path | None, typer.Option(help="Write a timeline for Perfetto to this JSON file.")] = None,
+) -> None:
+    """Reproduce and explain the scheduler's recorded decisions, with no GPU and no weights."""
+    from jaxserve.replay import command
+
+    if not command.replay(file, request=request, timeline=perfetto):
+        raise typer.Exit(3)
+
+
 def _complain(error: Exception) -> None:
     print("error:", *str(error).splitlines(), file=sys.stderr)
 

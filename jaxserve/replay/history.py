@@ -109,12 +109,13 @@ class Entry:
     transition: Transition
     arguments: tuple[Any, ...]
     plan: Plan | None = None  # that it gave
+    error: str | None = None  # the type of what it raised. A message might quote a prompt
     ended: bool = False  # with a result or an error; not if it hangs
 
 
 @dataclass(slots=True)
 class Stretch:
-    state: State  # its jobs have an `Asked` in place of a request
+    state: State  # its jobs have an `Asked` in place of a request, and its queue is a tuple
     held: tuple[Held, ...]
     nbytes: int
     entries: list[Entry] = field(default_factory=list)
@@ -147,9 +148,12 @@ class History:
     def open(self, state: State, transition: Transition, arguments: tuple[Any, ...]) -> Entry:
         """Before the transition is applied to `state`."""
         stretch, size = self._stretch, _ENTRY_BYTES
+        is_full = stretch.nbytes >= self._full_at or (
+            transition is policy.schedule and stretch.steps >= self._steps_each
+        )
+        if is_full and transition is not lookahead.extend:  # which stays with the plan that it extends
+            stretch = self._begin_stretch(state)
         if transition is policy.schedule:
-            if stretch.steps >= self._steps_each or stretch.nbytes >= self._full_at:
-                stretch = self._begin_stretch(state)
             stretch.steps += 1
         elif transition is step.commit_scored:
             plan, tokens, _, _, verified = arguments
@@ -204,7 +208,7 @@ class History:
         return self._stretch
 
 
-def with_requests(state: State, change: Callable[[Job], Any]) -> State:
+def with_requests(state: State, change: Callable[[Job], Any], queue: Callable[..., Any] = Queue.of) -> State:
     """The state with what `change` gives for each request in its place. It is asked once for each."""
     changed: dict[str, Any] = {}
 
@@ -214,7 +218,7 @@ def with_requests(state: State, change: Callable[[Job], Any]) -> State:
         return job._replace(request=changed[name], followers=tuple(map(of, job.followers)))
 
     jobs = tuple(job and of(job) for job in state.jobs)
-    return replace(state, jobs=jobs, waiting=Queue.of(map(of, state.waiting)))
+    return replace(state, jobs=jobs, waiting=queue(map(of, state.waiting)))
 
 
 def _lean_state(state: State) -> tuple[State, int]:
@@ -228,7 +232,7 @@ def _lean_state(state: State) -> tuple[State, int]:
         size += asked.nbytes + asked.choices * (len(job.keys) + len(job.output) + len(job.guess))
         return asked
 
-    state = with_requests(state, lean)
+    state = with_requests(state, lean, tuple)
     held: Mapping[str, Any] = {
         name: each._replace(media=_lean_encodes(each.media)) for name, each in state.media.held.items()
     }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxserve.config import EngineOptions
-from jaxserve.replay import folder
+from jaxserve.replay import container, export, folder
 from jaxserve.replay.history import Capture, History, Transition, hold
 from jaxserve.scheduler import Plan, State, schedule
 
@@ -34,8 +34,8 @@ class Recorder:
         entry = history.open(state, transition, arguments)
         try:
             result = transition(state, *arguments)
-        except Exception:
-            entry.ended = True
+        except Exception as error:
+            entry.error, entry.ended = type(error).__name__, True
             raise
         after, outcome = result[:2] if isinstance(result, tuple) else (result, None)
         if after is state and transition is not hold:
@@ -72,8 +72,6 @@ class Recorder:
 
     def _write(self, capture: Capture, cause: str) -> Path | None:
         try:
-            from jaxserve.replay import container, export
-
             with self._writing:
                 recording = export.recording(capture, cause, tokens=self._tokens)
                 path = folder.save(self._folder, cause, container.pack(recording))

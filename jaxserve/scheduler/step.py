@@ -45,7 +45,7 @@ def submit_any(state: State, requests: Iterable[Request]) -> State:
 
 
 def make_job(request: Request, arrival: int, limits: Limits) -> Job:
-    length, params, size = len(request.prompt_token_ids), request.params, limits.block_size
+    length, params = len(request.prompt_token_ids), request.params
     if not 0 < length < limits.max_model_len:
         raise InvalidInputError(f"prompt_token_ids must have 1 to {limits.max_model_len - 1} tokens, got {length}")
     ids = np.asarray(request.prompt_token_ids)
@@ -54,14 +54,19 @@ def make_job(request: Request, arrival: int, limits: Limits) -> Job:
     if request.adapter is not None and not limits.max_loras:
         raise InvalidInputError("the request has an adapter, but max_loras is 0")
     media.check(request, limits)
-    prompt, keys = ids.astype(TOKEN).tobytes(), b""
-    if limits.enable_prefix_caching:
-        cross = next((medium.digest for medium in request.media if medium.start is None), None)
-        root, marks = pages.root_key(request.cache_salt, request.adapter, cross), media.marks(request.media, size)
-        keys = root + limits.chain(root, prompt, marks)
+    prompt = ids.astype(TOKEN).tobytes()
     ends, limit = end_ids(params, limits.eos_token_ids), groups.length_limit(request, limits)
-    job = Job((request.priority, arrival), request, prompt, ends, limit, keys)
+    job = Job((request.priority, arrival), request, prompt, ends, limit, prompt_keys(request, prompt, limits))
     return job._replace(followers=tuple(job._replace(choice=choice) for choice in range(1, group_size(params))))
+
+
+def prompt_keys(request: Request, prompt: bytes, limits: Limits) -> bytes:
+    """The root key, then one for each full page; none without prefix caching."""
+    if not limits.enable_prefix_caching:
+        return b""
+    cross = next((medium.digest for medium in request.media if medium.start is None), None)
+    root = pages.root_key(request.cache_salt, request.adapter, cross)
+    return root + limits.chain(root, prompt, media.marks(request.media, limits.block_size))
 
 
 def abort(state: State, request_ids: Iterable[str]) -> State:

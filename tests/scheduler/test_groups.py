@@ -9,11 +9,10 @@ import pytest
 from jaxserve import InvalidInputError, scheduler
 from jaxserve.config import POLICIES
 from jaxserve.runner.sharing import Sharing
-from jaxserve.scheduler import groups
+from jaxserve.scheduler import groups, invariants
 from jaxserve.scheduler.pages import unpack
 from jaxserve.scheduler.step import submit_any
 from tests.scheduler.simulation import EOS, Simulation, expected_output, medium, request, seen_prompt
-from tests.scheduler.test_histories import check_budgets, check_pages_are_conserved
 
 
 class History(Simulation):
@@ -82,7 +81,7 @@ class History(Simulation):
 
     def step(self):
         self.state, plan = scheduler.schedule(self.state)
-        check_budgets(plan, self.limits)
+        invariants.check_plan(plan, self.limits)
         if plan.num_tokens:
             self.check_sharing(plan)
             self.in_flight.append((plan, self.device.run(plan)))
@@ -95,7 +94,7 @@ class History(Simulation):
             self.state, events = scheduler.commit(self.state, *self.in_flight.popleft())
             for event in events:
                 self.note(event)
-        check_pages_are_conserved(self.state)
+        invariants.check_state(self.state)
         running = {job.request.request_id for job in self.state.jobs if job}
         assert not running & {job.request.request_id for job in self.state.waiting}, "a group was split"
 

@@ -3,13 +3,11 @@
 import pickle
 from unittest import mock
 
-import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxserve.config import POLICIES
-from jaxserve.scheduler import policy
-from jaxserve.scheduler.pages import unpack
+from jaxserve.scheduler import invariants, policy
 from jaxserve.scheduler.state import window_pages
 from tests.scheduler.simulation import EOS, Simulation, expected_output, request
 
@@ -57,51 +55,6 @@ def tails():
     return st.lists(st.integers(0, 2), min_size=1, max_size=6)
 
 
-def held_pages(state, row):
-    """By their places."""
-    sinks = -(-state.limits.sinks // state.limits.block_size)
-    gap = range(sinks, sinks + state.columns.dropped[row])
-    return {place: page for place, page in enumerate(unpack(state.tables[row]).tolist()) if place not in gap}
-
-
-def check_pages_are_conserved(state):
-    held = [page for row in range(len(state.tables)) for page in held_pages(state, row).values()]
-    held += [
-        page for pages in (*state.pins.values(), *(each.pages for each in state.inbound.values())) for page in pages
-    ]
-    holders = np.bincount(np.array(held, int), minlength=state.limits.num_pages)
-    np.testing.assert_array_equal(state.pool.refs, holders)
-    assert sorted(state.pool.free) == np.flatnonzero(holders == 0).tolist()
-    assert state.columns.held.tolist() == [len(unpack(table)) for table in state.tables]
-    assert (state.columns.held - state.columns.dropped <= state.columns.span).all()
-    encoders = [page for held in state.media.held.values() for each in held.media for page in each.pages]
-    assert sorted([*encoders, *state.media.free]) == list(range(state.limits.num_encoder_pages))
-    assert set(state.media.held) <= {job.request.request_id for job in state.jobs if job}
-    assert len({job.request.adapter for job in state.jobs if job} - {None}) <= state.limits.max_loras
-
-
-def check_budgets(plan, limits):
-    assert plan.num_tokens == plan.counts.sum() <= limits.max_num_batched_tokens
-    assert plan.num_seqs == len(set(plan.rows)) <= limits.max_num_seqs
-    assert (plan.counts > 0).all()
-    assert (plan.starts + plan.counts < limits.max_model_len).all()
-    # Past the budget go only one medium, or the two that end a prompt.
-    lengths = [each.medium.length for each in plan.encodes]
-    assert sum(lengths) <= limits.max_num_encoder_tokens or lengths[1:] in ([], [1])
-    assert plan.num_tokens or not (plan.encodes or plan.admitted), "it would not be run"
-
-
-def check_no_shared_page_is_written(simulation):
-    state, size = simulation.state, simulation.limits.block_size
-    for plan, _ in simulation.in_flight:
-        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
-            if state.columns.since[row] <= plan.number:
-                places = range(start // size, (start + count - 1) // size + 1)
-                written = [page for place, page in held_pages(state, row).items() if place in places]
-                assert (state.pool.refs[written] == 1).all()
-                assert not state.pool.tags[written].any()
-
-
 @settings(max_examples=330)
 @given(histories(), st.sampled_from([1, 3, policy.WORTH_WAITING]))
 def test_any_history(history, worth_waiting):
@@ -113,8 +66,8 @@ def check_history(options, actions):
     simulation, requests, aborted, snapshots = Simulation(**options), {}, {}, []
 
     def observe():
-        check_pages_are_conserved(simulation.state)
-        check_no_shared_page_is_written(simulation)
+        invariants.check_state(simulation.state)
+        invariants.check_writes(simulation.state, [plan for plan, _ in simulation.in_flight])
         snapshots.append((simulation.state, pickle.dumps(simulation.state)))
 
     def abort(number):
@@ -124,7 +77,7 @@ def check_history(options, actions):
             aborted.setdefault(request_id, len(simulation.outputs[request_id]))
 
     def step(between=lambda: None):
-        check_budgets(simulation.launch(), simulation.limits)
+        invariants.check_plan(simulation.launch(), simulation.limits)
         observe()
         between()
         simulation.land()

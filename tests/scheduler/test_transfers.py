@@ -9,11 +9,10 @@ import pytest
 from jaxserve import scheduler
 from jaxserve.config import POLICIES
 from jaxserve.request import Retention
-from jaxserve.scheduler import retention, transfers
+from jaxserve.scheduler import invariants, retention, transfers
 from jaxserve.scheduler.pages import KEY_BYTES
 from jaxserve.scheduler.state import window_pages
 from tests.scheduler.simulation import EOS, Simulation, expected_output, request
-from tests.scheduler.test_histories import check_budgets, check_no_shared_page_is_written, check_pages_are_conserved
 
 SIZES = {"block_size": 2, "max_model_len": 24, "num_pages": 12, "max_num_seqs": 4, "max_num_batched_tokens": 8}
 HOST = {"num_host_blocks": 16, "host_block_pages": 2}
@@ -69,7 +68,7 @@ def exported(limits, one):
     other = Tiered(**{name: getattr(limits, name) for name in (*SIZES, "window", "sinks")})
     other.run(request("it", one.prompt_token_ids, 1, cache_salt=one.cache_salt))
     state, keys, pages = transfers.pin(other.state, "it", transfers.keys_of(one, limits))
-    check_pages_are_conserved(state)
+    invariants.check_state(state)
     return [(keys[at * KEY_BYTES : (at + 1) * KEY_BYTES], [page]) for at, page in enumerate(other.read(pages))]
 
 
@@ -94,10 +93,9 @@ def run_history(seed):
         before, frozen = simulation.state, pickle.dumps(simulation.state)
         simulation.now += 1
         simulation.state = transfers.release(before, [name for name, end in deadlines.items() if end == simulation.now])
-        check_budgets(simulation.launch(), simulation.limits)
-        check_pages_are_conserved(simulation.state)
-        if not simulation.state.groups:  # a leader writes the pages of its whole group
-            check_no_shared_page_is_written(simulation)
+        invariants.check_plan(simulation.launch(), simulation.limits)
+        invariants.check_state(simulation.state)
+        invariants.check_writes(simulation.state, [plan for plan, _ in simulation.in_flight])
         simulation.land()
         assert pickle.dumps(before) == frozen, "an old state changed"
         assert simulation.now < 2000, "the scheduler makes no progress"
