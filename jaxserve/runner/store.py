@@ -1,5 +1,7 @@
 """Keeps compiled programs on disk, so that a later start neither traces nor compiles them."""
 
+import contextlib
+import errno
 import hashlib
 import importlib
 import logging
@@ -8,6 +10,7 @@ import pickle
 import platform
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ from jaxserve.parallel import mesh as meshes
 
 logger = logging.getLogger("jaxserve")
 
+_UNKEPT = "Compiled programs could not be kept in %s, so the next start compiles them again: %s"
 _HEADER = b"jaxserve program 1\n"  # then a SHA-256 of the key and the body, then the body
 # Read at import, so that it is of the code that runs, even if the package is upgraded meanwhile.
 _SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
@@ -34,16 +38,8 @@ class ProgramStore:
 
     def __init__(self, folder: str, model: object) -> None:
         self._folder = Path(folder).expanduser()
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            status = self._folder.stat()
-        except OSError as error:
-            raise InvalidInputError(f"compile_cache_dir {folder} cannot be made: {error.strerror}") from None
-        if status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o022:
-            raise InvalidInputError(
-                f"compile_cache_dir {folder} holds code that is run, so it must belong to you, and no one else may "
-                "write to it: use chmod go-w, or name a new folder"
-            )
+        self._has_folder = _make_private(self._folder, folder)
+        self._warned = threading.Lock()  # taken for good by the first thread that cannot save
         if jax.default_backend() == "gpu":  # a loaded kernel needs the run time that tracing it would have set up
             importlib.import_module("jax.experimental.mosaic.gpu")
         elif jax.config.jax_compilation_cache_dir:  # a CPU program that came from there is saved without its code
@@ -61,7 +57,7 @@ class ProgramStore:
 
     def load(self, key: str) -> jax.stages.Compiled | None:
         path = self._folder / key
-        if not path.exists():
+        if not (self._has_folder and path.exists()):
             return None
         try:
             stored = path.read_bytes()
@@ -72,9 +68,13 @@ class ProgramStore:
             return serialize_executable.deserialize_and_load(code, inputs, outputs, execution_devices=self._devices)
         except Exception as error:  # whatever the cause, compiling gives the right program
             logger.warning("The compiled program %s is rebuilt: %s", path, error)
+            with contextlib.suppress(OSError):  # now, since there may be no room for the one that replaces it
+                path.unlink()
             return None
 
     def save(self, key: str, compiled: jax.stages.Compiled) -> None:
+        if not self._has_folder:
+            return
         stored = _sealed(key, pickle.dumps(serialize_executable.serialize(compiled)))
         try:
             with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".", delete_on_close=False) as file:
@@ -82,7 +82,26 @@ class ProgramStore:
                 file.close()
                 os.replace(file.name, self._folder / key)
         except OSError as error:
-            logger.warning("A compiled program could not be kept in %s: %s", self._folder, error.strerror)
+            if self._warned.acquire(blocking=False):
+                logger.warning(_UNKEPT, self._folder, error.strerror)
+
+
+def _make_private(folder: Path, name: str) -> bool:
+    """False if the disk has no room for it."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise InvalidInputError(f"compile_cache_dir {name} cannot be made: {error.strerror}") from None
+        logger.warning(_UNKEPT, folder, error.strerror)
+        return False
+    if status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o022:
+        raise InvalidInputError(
+            f"compile_cache_dir {name} holds code that is run, so it must belong to you, and no one else may "
+            "write to it: use chmod go-w, or name a new folder"
+        )
+    return True
 
 
 def _sealed(key: str, body: bytes) -> bytes:

@@ -1,15 +1,18 @@
+import errno
 import logging
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxserve import LLM, SamplingParams
-from jaxserve.runner.programs import compiles_so_far
+from jaxserve.runner.programs import Program, compiles_so_far
 from jaxserve.runner.store import ProgramStore
 from tests.checkpoints import write_tiny_llama
 from tests.references import load_reference
@@ -57,6 +60,38 @@ def test_damage_is_rebuilt(tmp_path, caplog):
     assert caplog.text.count("is rebuilt: it is damaged") == 3
     assert run(model, folder) == (CASE["token_ids"], False)
     assert set(folder.iterdir()) == set(entries)
+
+
+@pytest.mark.parametrize("room", [0, 1000])
+def test_a_full_disk_costs_one_warning_and_leaves_no_damaged_entry(tmp_path, caplog, room):
+    def double(variant, x):
+        return 2 * x
+
+    store, limits = ProgramStore(tmp_path, None), resource.getrlimit(resource.RLIMIT_FSIZE)
+    Program(double, store)("kept", np.arange(3))
+    (kept,) = tmp_path.iterdir()
+    Program(double, store)("cut", np.arange(3))
+    (cut,) = set(tmp_path.iterdir()) - {kept}
+    cut.write_bytes(cut.read_bytes()[:-100])
+    program, whole = Program(double, store), kept.read_bytes()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        results = [program(variant, np.arange(3)).tolist() for variant in ("kept", "cut", "new")]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert results == [[0, 2, 4]] * 3
+    assert caplog.text.count("could not be kept") == 1
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == {kept: whole}
+
+
+def test_a_disk_with_no_room_for_the_folder_does_not_stop_the_start(tmp_path, monkeypatch, caplog):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "mkdir", full)
+    program = Program(lambda variant, x: 2 * x, ProgramStore(tmp_path / "programs", None))
+    assert program("any", np.arange(3)).tolist() == [0, 2, 4]
+    assert caplog.text.count("could not be kept") == 1 and "No space left" in caplog.text
 
 
 def test_a_model_of_the_same_shapes_gets_programs_of_its_own(tmp_path):
