@@ -67,12 +67,16 @@ class Listening(Message):
     """A front end answers probes."""
 
 
+class Dumping(Message):
+    """The engine has heard `Hung`, so the hang does not hold the GIL. `Failed` follows."""
+
+
 class Ready(Message):
     pass
 
 
 type Order = Start | Loaded | Drain | Dump | Hung | Halt
-type Report = Listening | Loaded | Ready | Failed
+type Report = Listening | Loaded | Ready | Dumping | Failed
 
 
 class Supervisor:

@@ -16,7 +16,7 @@ from jaxserve.engine.loop import StepLoop
 from jaxserve.engine.messages import Failed
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.metrics.table import Table
-from jaxserve.server.control import Dump, Hung, Loaded, Start, Supervisor, run_process
+from jaxserve.server.control import Dump, Dumping, Hung, Loaded, Start, Supervisor, run_process
 from jaxserve.split.role import Split
 
 if TYPE_CHECKING:
@@ -70,10 +70,12 @@ def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) 
 def _obey(supervisor: Supervisor, ledgers: list["Ledger"]) -> None:
     """Also in the middle of loading, when there is no ledger yet, or of a step. It exits with the supervisor."""
     while isinstance(order := supervisor.next_order(), Dump | Hung):
-        for ledger in ledgers:
-            ledger.dump("stall" if isinstance(order, Hung) else "signal")
         if isinstance(order, Hung):
+            supervisor.report(Dumping())
+            ledgers[0].dump("stall")
             supervisor.report(Failed(order.reason))
+        elif ledgers:
+            ledgers[0].dump("signal")
     os._exit(1)
 
 

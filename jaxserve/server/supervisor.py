@@ -22,7 +22,7 @@ from jaxserve.errors import EngineStoppedError
 from jaxserve.metrics.table import Table
 from jaxserve.replay import folder
 from jaxserve.server import ports
-from jaxserve.server.control import Drain, Dump, Halt, Hung, Listening, Loaded, Ready, Report, Start
+from jaxserve.server.control import Drain, Dump, Dumping, Halt, Hung, Listening, Loaded, Ready, Report, Start
 from jaxserve.server.options import ServerOptions
 
 logger = logging.getLogger("jaxserve")
@@ -31,7 +31,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SIGNALS = (*_STOP_SIGNALS, signal.SIGUSR1)
 _EXIT_SECONDS = 5.0  # from the order to halt to SIGKILL
 _FAILING_SECONDS = 2.0  # after a hang, in which probes and callers get an answer in place of a closed port
-_DUMP_SECONDS = 20.0  # for the engine to write its history then. It says nothing if the hang holds the GIL
+_DUMP_SECONDS = 20.0  # for the engine to write its history then
 
 
 class _Process:
@@ -110,7 +110,8 @@ class _Watch:
         for process in (*self._front_ends, self._engine):
             process.link.send(Hung(reason))
         time.sleep(_FAILING_SECONDS)
-        select.select([self._engine], [], [], _DUMP_SECONDS)
+        if self._engine.link.receive() == [Dumping()]:
+            select.select([self._engine], [], [], _DUMP_SECONDS)
         raise EngineStoppedError(reason)
 
 
