@@ -1,6 +1,8 @@
 """`jaxserve convert`: what it writes loads as the original does, and a failure leaves nothing behind."""
 
+import errno
 import json
+import os
 import resource
 import shutil
 import signal
@@ -195,3 +197,19 @@ def test_a_failure_leaves_nothing(model, tmp_path, monkeypatch, failure, options
     with pytest.raises(CheckpointError if message else KeyboardInterrupt, match=message):
         write_converted(model, tmp_path / "out", **{"with_tokenizer": False} | options)
     assert list(tmp_path.iterdir()) == [model]
+
+
+@pytest.mark.parametrize("step", [(shutil, "copyfile"), (Path, "write_text"), (os, "fsync"), (Path, "rename")])
+def test_a_disk_that_fills_at_any_other_step_costs_the_user_nothing(model, tmp_path, monkeypatch, step):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def everything():
+        return {path: path.is_dir() or path.read_bytes() for path in tmp_path.rglob("*")}
+
+    (tmp_path / "out").mkdir()
+    before = everything()
+    monkeypatch.setattr(*step, full)
+    with pytest.raises(CheckpointError, match=r"out could not be written.*No space left"):
+        write_converted(model, tmp_path / "out", with_tokenizer=False)
+    assert everything() == before
