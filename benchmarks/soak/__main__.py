@@ -24,7 +24,7 @@ from benchmarks.served_decode import ROOT, BenchmarkError, server_info
 from benchmarks.soak import client, verdict
 from benchmarks.soak.asks import MODEL, Workload
 from benchmarks.soak.server import Server
-from jaxserve.config import POLICIES
+from jaxserve.config import POLICIES, flag
 
 WARM_UP = 0.25  # of each policy's requests or seconds
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}:"
@@ -40,24 +40,35 @@ async def fixed_answers(server: Server, workload: Workload, salt: str) -> list[s
         await caller.close()
 
 
+def sizes(rows: int, workload: Workload) -> list[str]:
+    values = {
+        "max_num_seqs": rows,
+        "max_queued_requests": rows,
+        "max_num_batched_tokens": 8 * rows,
+        "max_model_len": workload.max_model_len,
+        # Too few for all the rows, each of which has about `tokens` of its own, but enough for the largest request.
+        "kv_cache_tokens": max(3 * rows * workload.tokens // 4, 3 * workload.max_model_len),
+        "replay_steps": 512,  # so that the recorder is full within the warm-up of a large model too
+    }
+    return [f"{flag(name)}={value}" for name, value in values.items()]
+
+
 def soak(args: argparse.Namespace, flags: list[str], policy: str) -> verdict.Run:
-    workload, queued = Workload(args.tokens), args.rows
-    # A row takes about 2 * tokens of its own, so the cache holds fewer than the rows, and one request of three choices.
-    cache = max(args.rows * args.tokens, 3 * workload.max_model_len)
-    sizes = [f"--max-num-seqs={args.rows}", f"--max-queued-requests={queued}", f"--kv-cache-tokens={cache}"]
-    sizes.append(f"--max-num-batched-tokens={8 * args.rows}")
-    sizes += [f"--max-model-len={workload.max_model_len}", f"--batch-scheduler-policy={policy}"]
+    workload = Workload(args.tokens)
     context = multiprocessing.get_context("spawn")
     shared = (context.RawArray("q", args.clients),)
     with (
-        Server([str(args.model), *sizes, *flags], args.start_timeout) as server,
+        Server(
+            [str(args.model), f"--batch-scheduler-policy={policy}", *sizes(args.rows, workload), *flags],
+            args.start_timeout,
+        ) as server,
         ProcessPoolExecutor(args.clients, context, client.share, shared) as pool,
     ):
         before = uvloop.run(fixed_answers(server, workload, "before"))
         exact = server_info(server.address).dtype == "float32"
         answers = dict(zip(workload.fixed_prompts, before[::2], strict=True)) if exact else {}
 
-        def load(name: str, share: float) -> client.Tally:
+        def load(name: str, share: float, *, burst: bool = False) -> client.Tally:
             share /= len(args.policies)
             jobs = [
                 client.Job(
@@ -66,9 +77,10 @@ def soak(args: argparse.Namespace, flags: list[str], policy: str) -> verdict.Run
                     workload=workload,
                     name=f"{name}{number}",
                     number=number,
-                    room=math.ceil((args.rows + queued) / args.clients),
+                    room=math.ceil(2 * args.rows / args.clients),
                     requests=math.inf if args.seconds else math.ceil(share * args.requests / args.clients),
                     seconds=share * args.seconds if args.seconds else math.inf,
+                    burst=burst,
                     patience=args.patience,
                     answers=answers,
                 )
@@ -80,7 +92,7 @@ def soak(args: argparse.Namespace, flags: list[str], policy: str) -> verdict.Run
             return tally
 
         ready = server.at_rest(args.patience)
-        warm_up = load("warm", WARM_UP)
+        warm_up = load("warm", WARM_UP, burst=True)
         warm, began = server.at_rest(args.patience), time.monotonic()
         rest = load("rest", 1 - WARM_UP)
         seconds, end = time.monotonic() - began, server.at_rest(args.patience)

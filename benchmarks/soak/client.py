@@ -19,6 +19,7 @@ from benchmarks.soak.by_http import Http
 
 OVERLOAD = 2  # requests that are offered for each one that is served
 _SMOOTHING_SECONDS = 0.5  # over which the served rate is measured
+_MOST_OPEN = 3  # times the server's room. So a client that was held up catches up at a pace
 _TICK_SECONDS = 0.005
 _MOST_BREACHES = 100  # of a server that has died, say
 
@@ -35,6 +36,7 @@ class Job:
     room: int  # its share of the requests that the server can hold
     requests: float
     seconds: float
+    burst: bool  # it begins with as many requests at once as it will ever have open
     patience: float  # seconds for a request to end
     answers: dict[str, str]  # to the fixed prompts, if they must be the same in any batch
 
@@ -135,8 +137,8 @@ async def _run(job: Job) -> Tally:
         now, served = time.monotonic(), sum(_served)
         owed += (served - seen) * for_each_served
         due = chance.poisson(max(owed, 1) * -math.expm1((then - now) / _SMOOTHING_SECONDS))
-        # The bound is for a client that was held up: it catches up at a pace.
-        for _ in range(int(min(due, job.requests - tally.sent, 3 * job.room - len(tasks)))):
+        due = math.inf if job.burst and not tally.sent else due
+        for _ in range(int(min(due, job.requests - tally.sent, _MOST_OPEN * job.room - len(tasks)))):
             tasks.add(task := asyncio.create_task(follow(job.workload.draw(draw, f"{job.name}-{tally.sent}"))))
             task.add_done_callback(tasks.discard)
             tally.sent, owed = tally.sent + 1, owed - 1

@@ -24,6 +24,7 @@ class State:
     stats: pb.EngineStats
     metrics: dict[str, float]  # by name and labels, as they are written
     resident: dict[str, int]  # bytes, by process
+    private: dict[str, int]  # of those, the ones that no file backs
     cpu_seconds: dict[str, float]
 
     def metric(self, name: str, label: str = "") -> int:
@@ -94,10 +95,12 @@ class Server:
         for child in supervisor.children(recursive=True):
             kind = re.search(r"jaxserve\.server\.(\w+)_process", " ".join(child.cmdline()))
             processes[f"{kind[1].replace('_', ' ') if kind else child.name()} {child.pid}"] = child
+        memory = {name: process.memory_info() for name, process in processes.items()}
         return State(
             stats=server_info(self.address).stats,
             metrics={key: float(value) for key, _, value in samples},
-            resident={name: process.memory_info().rss for name, process in processes.items()},
+            resident={name: sizes.rss for name, sizes in memory.items()},
+            private={name: sizes.rss - getattr(sizes, "shared", 0) for name, sizes in memory.items()},
             cpu_seconds={name: sum(process.cpu_times()[:2]) for name, process in processes.items()},
         )
 

@@ -41,7 +41,9 @@ class Run:
 
     @property
     def grown(self) -> dict[str, int]:
-        return {name: size - self.warm.resident.get(name, 0) for name, size in self.end.resident.items()}
+        """The system may drop a library's pages at any time, which must not hide growth elsewhere."""
+        kinds = (self.end.resident, self.warm.resident), (self.end.private, self.warm.private)
+        return {name: max(end[name] - warm.get(name, 0) for end, warm in kinds) for name in self.end.resident}
 
     @property
     def growth(self) -> float:
