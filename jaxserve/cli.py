@@ -51,7 +51,7 @@ _REPEATED_FLAGS = {
 _JSON_ONLY = ("logprobs", "prompt_logprobs", "prompt_logits", "output_logits", "n")
 _SERVER_ONLY = ("skip_tokenizer_init", "max_queued_requests")  # of no use to one text prompt at a time
 _OF_PREFIXES = ("enable_prefix_caching", "kv_cache_host_memory_bytes")
-_NOT_COMPARED = (*_SERVER_ONLY, *_OF_PREFIXES, "tokenizer", "lora_modules", "logits_processors")
+_NOT_COMPARED = (*_SERVER_ONLY, *_OF_PREFIXES, "tokenizer", "lora_modules", "logits_processors", "step_timeout")
 _FAILURES = (InvalidInputError, CheckpointError, EngineStoppedError, GenerationError)
 # JAX refuses to start with both set.
 _MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -370,7 +370,7 @@ def _typed_lines() -> Iterator[str]:
 app.command()(convert)
 
 
-@_command(_flags(OfflineOptions), _flags(EngineOptions, without=("max_queued_requests",)), under=bench)
+@_command(_flags(OfflineOptions), _flags(EngineOptions, without=("max_queued_requests", "step_timeout")), under=bench)
 def throughput(model: Model, **flags: Any) -> None:
     """Time LLM.generate, with all requests queued at once."""
     from jaxserve.bench import offline
