@@ -278,6 +278,8 @@ def _grammar(params: SamplingParams, info: EngineInfo, tokenizer: Tokenizer | No
 
 
 def _check_drafts(ids: Sequence[int], logits: bytes | None, info: EngineInfo) -> None:
+    if info.deterministic:
+        raise InvalidInputError("draft_token_ids cannot be used with a deterministic engine")
     if len(ids) > info.max_draft_tokens:
         raise InvalidInputError(
             f"draft_token_ids has {len(ids)} tokens, but this engine has room for {info.max_draft_tokens}: raise "

@@ -42,6 +42,7 @@ class Batch:
     embedded: Embedded | None = None
     cross: Cross | None = None
     page_size: int = field(metadata={"static": True})
+    deterministic: bool = field(default=False, metadata={"static": True})  # see `runner.pieces`
 
 
 def make_batch(

@@ -96,6 +96,7 @@ def attend(
         sinks=sinks if window else 0,  # a layer with no window sees them as it is
         scale=scale,
         bias=bias,
+        deterministic=batch.deterministic,
         implementation=implementation,
     )
 

@@ -75,7 +75,8 @@ def run_layers(
     from jaxserve.kernels.fused import layer as kernel
     from jaxserve.kernels.tiling import find_target
 
-    tokens, options = len(x), {"eps": model.config.rms_norm_eps, "target": find_target("hopper", False)}
+    target = find_target("hopper", False, deterministic=batch.deterministic)
+    tokens, options = len(x), {"eps": model.config.rms_norm_eps, "target": target}
     count = 1 if _has_floats(model) else -(-tokens // CHAINED_TOKENS)
     chained = tokens <= count * CHAINED_TOKENS
 

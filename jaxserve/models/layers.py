@@ -39,6 +39,8 @@ class Quantized(Protocol):
 class Linear(nnx.Module):
     """Keeps the weight in the checkpoint's layout, so loading transposes nothing."""
 
+    fixed_order = False  # of its sums, for deterministic mode
+
     def __init__(
         self, weight: Float[Array, "outputs inputs"] | Quantized, bias: Float[Array, " outputs"] | None = None
     ) -> None:
@@ -51,8 +53,12 @@ class Linear(nnx.Module):
         weight = self.weight.get_value()
         y = weight.project(x) if isinstance(weight, Quantized) else project(x, weight, x.dtype)
         if adapters is not None:
-            y = (y + low_rank.multiply(x, adapters)).astype(x.dtype)
+            y = self._adapted(x, y, adapters)
         return y if self.bias is None else y + self.bias[...]
+
+    def _adapted(self, x: Array, y: Array, adapters: low_rank.LowRank) -> Float[Array, "tokens outputs"]:
+        multiply = low_rank.multiply_apart if self.fixed_order else low_rank.multiply
+        return (y + multiply(x, adapters)).astype(x.dtype)
 
 
 class RMSNorm(nnx.Module):

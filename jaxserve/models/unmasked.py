@@ -59,5 +59,6 @@ def cross_attend(
         batch.query_starts,
         causal=False,
         scale=scale,
+        deterministic=batch.deterministic,
         implementation=implementation,
     )

@@ -1,5 +1,6 @@
 """Makes a Llama of one shard's weights talk to the other shards. These are a step's only collectives."""
 
+import functools
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -24,8 +25,11 @@ class Summed(Linear):
         weight = self.weight.get_value()
         y = _project_quantized(x, weight) if isinstance(weight, Quantized) else project(x, weight, x.dtype)
         if adapters is not None:
-            y = (y + low_rank.multiply(x, adapters)).astype(x.dtype)
-        y = lax.psum(y, AXIS)
+            y = self._adapted(x, y, adapters)
+        if self.fixed_order:  # a ring adds each part of the array in another order
+            y = functools.reduce(jnp.add, lax.all_gather(y, AXIS).astype(jnp.float32)).astype(x.dtype)
+        else:
+            y = lax.psum(y, AXIS)
         return y if self.bias is None else y + self.bias[...]
 
 

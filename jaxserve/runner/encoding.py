@@ -49,7 +49,7 @@ class Encoding:
         self._arrays, self._encoder, self._page_size = weights.arrays, encoder, options.block_size
         self._encode = Program(_encode, store, merge=weights.merge)
         self._write = Program(_write, store, donate=("pool",))
-        self._variants = _variants(encoder, max_tokens, options.attention_backend) if encoder else []
+        self._variants = _variants(encoder, max_tokens, options) if encoder else []
         model, rows = weights.outline, min(options.max_prompt_embedding_table_size, _PIECE)
         self._piece = jax.ShapeDtypeStruct((1, self._pages(rows) * self._page_size, model.config.hidden_size), "f4")
         if encoder and encoder.cross:
@@ -200,12 +200,13 @@ class _Across:
         return {"cross": Cross(pool, table, lengths)}
 
 
-def _variants(encoder: EncoderInfo, max_tokens: int, implementation: str) -> list[Variant]:
-    """For each length: one item, and as many as a step's budget has."""
+def _variants(encoder: EncoderInfo, max_tokens: int, options: EngineOptions) -> list[Variant]:
+    """For each length: one item, and as many as a step's budget has. Their results differ in the last bits."""
     ragged, variants = Buckets.up_to(-(-encoder.length // 16) * 16, _RAGGED_LENGTHS), []
     for length in ragged.sizes if encoder.ragged else [encoder.length]:
         most = min(encoder_budget(encoder, max_tokens) // length, _MOST_ITEMS)
-        variants += [Variant(items, length, implementation) for items in ([1, most] if most >= _LEAST_ITEMS else [1])]
+        counts = [1, most] if most >= _LEAST_ITEMS and not options.deterministic else [1]
+        variants += [Variant(items, length, options.attention_backend) for items in counts]
     return variants
 
 

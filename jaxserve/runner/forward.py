@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Int32
 
-from jaxserve.models import make_batch
+from jaxserve.models import fused, make_batch
 from jaxserve.runner.batch import Fields, Layout
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.riders import Rider
@@ -74,7 +74,7 @@ class Forward:
             np.zeros((cache.num_pages if fixed is None else fixed.size, cache.page_size), np.int32)
         )
         self.fixed_table = jax.device_put(fixed)
-        self._arrays = weights.arrays
+        self._arrays, self._outline = weights.arrays, weights.outline
         self.table = jax.device_put(np.zeros((max_rows, max_pages), np.int32))
         self._step = Program(_step, store, donate=("cache", "hidden"), merge=weights.merge)
         self._set_pages = Program(_set_pages, store, donate=("table",))
@@ -96,6 +96,10 @@ class Forward:
     def travelling(self, arrays: tuple[Any, ...]) -> None:
         self.cache, history, self.pools = arrays
         self.history = self.history if history is None else history
+
+    def describe(self) -> str:
+        """For the log at the start."""
+        return fused.describe(self._outline, self.cache.implementation)
 
     def set_pages(self, changes: Int32[np.ndarray, "changes 3"]) -> None:
         size = _FEW if len(changes) <= 4 * _FEW else _MANY
@@ -124,14 +128,17 @@ class Forward:
         return samples
 
     def calls(self, layouts: list[Layout], last: Int32[Array, " max_rows"]) -> Iterator[Call]:
-        for layout in layouts:
-            yield Call(self._step, layout, self._arguments(layout, last, layout.idle()))
+        yield from self._step_calls(layouts, last)
         for size in _PAGE_CHANGES:
             yield Call(self._set_pages, size, (self.table, self._no_changes(size)))
         pairs = np.zeros((_COPIES, 2), np.int32)
         yield Call(self._copy, None, (self._paged(), pairs))
         if self.fixed_table is not None:
             yield Call(self._copy_texts, None, (self.history, self.table, pairs))
+
+    def _step_calls(self, layouts: list[Layout], last: Int32[Array, " max_rows"]) -> Iterator[Call]:
+        for layout in layouts:
+            yield Call(self._step, layout, self._arguments(layout, last, layout.idle()))
 
     def _arguments(self, layout: Layout, last: Array, packed: np.ndarray) -> tuple[Any, ...]:
         return self._arrays, self.cache, self.hidden, self.table, last, packed, self._riding(layout, packed)

@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32, Int, Int32, UInt32
+from jaxtyping import Array, Bool, Float32, Int, Int32, UInt32
 
 from jaxserve.models import sampling
 from jaxserve.params import MAX_BAD_WORD_TOKENS, MAX_OFFERS, SamplingParams
 from jaxserve.request import Detail
 from jaxserve.runner import entries, filters, rules, settings
 from jaxserve.runner.entries import PREVIOUS, SAMPLE, WIDTH, Entries, Stage
-from jaxserve.runner.forward import Forward, Samples, Weights
+from jaxserve.runner.forward import Forward, Samples
+from jaxserve.runner.head import Head
 from jaxserve.runner.processors import Processor, apply_processors
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.rules import Logits, Text
-from jaxserve.runner.sampler import Guesses, Sampler, Scores, listed_scores, masked, score
+from jaxserve.runner.sampler import Guesses, Sampler, Scores, listed_scores, masked
 from jaxserve.runner.settings import BREAKS_REPEATS, ENDS_REQUEST, NEVER_FIRST
 from jaxserve.runner.store import ProgramStore
 from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Sampled
@@ -94,7 +95,7 @@ class Pipeline:
 
     def __init__(
         self,
-        weights: Weights,
+        head: Head,
         store: ProgramStore | None,
         sampler: Sampler,
         processors: Mapping[str, Processor],
@@ -106,7 +107,7 @@ class Pipeline:
         self.size = size
         self.params: dict[int, SamplingParams] = {}  # of the rows that it samples, until they are reused
         self.seeds: dict[int, int] = {}  # of the same rows
-        self._arrays, self._sampler, self._names, self._max_rows = weights.arrays, sampler, list(processors), max_rows
+        self._head, self._sampler, self._names, self._max_rows = head, sampler, list(processors), max_rows
         self._vocab_size = vocab_size
         self._entries, self._stages = np.zeros((max_rows, WIDTH), np.int32), np.full(max_rows, -1)
         self._words = jax.device_put(np.zeros((max_rows, 2, MAX_BAD_WORD_TOKENS), np.int32))
@@ -114,7 +115,7 @@ class Pipeline:
         self._no_mask = jax.device_put(np.full((size, -(-vocab_size // 32)), 2**32 - 1, np.uint32))
         self._remember = Program(_remember, store, donate=("history", "words"))
         # A stored program's name says nothing of the users' code.
-        fixed: dict[str, Any] = {"merge": weights.merge, "processors": tuple(processors.values())}
+        fixed: dict[str, Any] = {"processors": tuple(processors.values())}
         self._constrain = Program(_constrain, None if processors else store, donate=("history",), **fixed)
         self._narrow = Program(_narrow, store, donate=("logits",))
         self._tail_free = Program(_tail_free, store, donate=("logits",))
@@ -157,7 +158,7 @@ class Pipeline:
             )
             params = [self.params[row] for row in rows[part].tolist()]
             mask = None if step.masks is None else step.masks[np.resize(part, self.size)]
-            arguments = jax.device_put(packed), stages, forward, samples, mask, step.guesses.get(part[0])
+            arguments = packed, stages, forward, samples, mask, step.guesses.get(part[0])
             slices.append(self._run_slice(part.tolist(), params, *arguments))
         return slices
 
@@ -169,11 +170,11 @@ class Pipeline:
         return packed, Stage(int(np.bitwise_or.reduce(self._stages[rows], initial=0)))
 
     def distribution(
-        self, packed: Packed, stages: Stage, forward: Forward, samples: Samples, mask: Mask | None = None
+        self, raw: Logits, packed: Packed, stages: Stage, forward: Forward, samples: Samples, mask: Mask | None
     ) -> Distribution:
         """Also adds each row's last token to its history, so a row's positions must come in turn."""
-        arguments = self._constrain_arguments(packed, forward, samples, self._no_mask if mask is None else mask)
-        forward.history, raw, logits, context = self._constrain(None, *arguments)
+        arguments = self._constrain_arguments(raw, packed, forward, samples, self._no_mask if mask is None else mask)
+        forward.history, logits, context = self._constrain(None, *arguments)
         if Stage.NARROW in stages:
             logits = self._narrow(None, logits, packed, context)
         if Stage.TAIL_FREE in stages:
@@ -185,10 +186,10 @@ class Pipeline:
 
     def choose(self, packed: Packed, distribution: Distribution, guess: Guesses | None) -> tuple[Array, Scores, Array]:
         """The tokens, which are -1 where there is none, their scores, and mirostat's state after them."""
-        *chosen, self._sampler.last, self._mu = self._choose(
+        tokens, reported, mu, self._sampler.last, self._mu = self._choose(
             guess is not None, distribution, packed, self._sampler.last, self._mu, guess
         )
-        return tuple(chosen)
+        return tokens, self._head.score(reported, tokens), mu
 
     def rehearse(self, forward: Forward, samples: Samples) -> None:
         nothing = np.zeros(0, np.int32)
@@ -205,7 +206,9 @@ class Pipeline:
         context = Context(each, each, shape((self.size,), bool), column, column)
         distribution = Distribution(logits, logits, logits, context)
         yield Call(
-            self._constrain, None, self._constrain_arguments(packed, forward, Samples(last, last), self._no_mask)
+            self._constrain,
+            None,
+            self._constrain_arguments(logits, packed, forward, Samples(last, last), self._no_mask),
         )
         yield Call(self._narrow, None, (logits, packed, context))
         yield Call(self._tail_free, None, (logits, packed))
@@ -230,18 +233,21 @@ class Pipeline:
         mask: Mask | None,
         guess: Guesses | None,
     ) -> Chosen:
-        distribution = self.distribution(packed, stages, forward, samples, mask)
+        raw, packed = self._head.logits(forward.hidden, packed[:, SAMPLE].copy()), jax.device_put(packed)
+        distribution = self.distribution(raw, packed, stages, forward, samples, mask)
         offers = self._offer(None, distribution, packed) if Stage.OFFER in stages else None
         tokens, scores, mu = self.choose(packed, distribution, guess)
-        for array in (tokens, *scores, mu, *(offers or ())):
+        for array in (tokens, mu, *(offers or ())):
             array.copy_to_host_async()
         # Fetched at once, though it stalls the next step: left on the device, logits could fill it.
-        logits = np.asarray(distribution.raw) if any(one.output_logits for one in params) else None
+        logits = np.asarray(raw) if any(one.output_logits for one in params) else None
         return Chosen(places, params, tokens, scores, mu, offers, logits)
 
-    def _constrain_arguments(self, packed: Any, forward: Forward, samples: Samples, mask: Mask) -> tuple[Any, ...]:
+    def _constrain_arguments(
+        self, raw: Logits, packed: Any, forward: Forward, samples: Samples, mask: Mask
+    ) -> tuple[Any, ...]:
         state = _Rows(forward.text_table, self._words, self._mu, self._sampler.last, *self._sampler.by_token)
-        return self._arrays, forward.hidden, forward.history, state, samples, packed, mask
+        return raw, forward.history, state, samples, packed, mask
 
     def _upload(self, forward: Forward, row: int, tokens: np.ndarray, words: np.ndarray) -> None:
         forward.history, self._words = self._remember(None, *self._upload_arguments(forward, row, tokens, words))
@@ -274,18 +280,16 @@ def _remember(
 
 def _constrain(
     _: None,
-    arrays: list[Array],
-    hidden: Float[Array, "states hidden"],
+    raw: Logits,
     history: Int32[Array, "pages page_size"],
     state: _Rows,
     samples: Samples,
     packed: Packed,
     mask: Mask,
     *,
-    merge: Any,
     processors: tuple[Processor, ...],
-) -> tuple[Array, Logits, Logits, Context]:
-    """The head, every bias, penalty and ban, and the temperature."""
+) -> tuple[Array, Logits, Context]:
+    """Every bias, penalty and ban, and the temperature."""
     entry, max_rows, (num_pages, page_size) = Entries(packed), len(state.table), history.shape
     sample = entry.sample[:, 0]
     rows = samples.rows.at[sample].get(mode="fill", fill_value=0) - (max_rows + 1)  # as `claim` left them
@@ -299,7 +303,7 @@ def _constrain(
     tokens = history[pages].reshape(len(rows), -1)
     text = Text(jnp.where(jnp.arange(tokens.shape[1]) < length, tokens, -1), length)
 
-    raw, marks = merge(arrays).logits(hidden[sample]), state.marks[rows]
+    marks = state.marks[rows]
     # As in transformers, a beam's penalties apply to its logprobs, which are not normalised again.
     logits = jnp.where(entry.use_beam_search > 0, jax.nn.log_softmax(raw / entry.temperature), raw)
     logits = rules.watermark(logits + state.biases[rows] + state.bans, entry, text)
@@ -312,7 +316,7 @@ def _constrain(
     sound = (raw < jnp.inf).all(axis=1) & (logits < jnp.inf).all(axis=1)
     mu = jnp.where(length > entry.uploaded, state.mu[rows, None], entry.first_mu)
     context = Context(rows, length[:, 0], sound, rules.decayed_top_p(entry, text), mu)
-    return history, raw, filters.temperature(logits, entry, last=False), context
+    return history, filters.temperature(logits, entry, last=False), context
 
 
 def _narrow(_: None, logits: Logits, packed: Packed, context: Context) -> Logits:
@@ -340,7 +344,7 @@ def _offer(_: None, distribution: Distribution, packed: Packed) -> Offers:
 
 def _choose(
     _: bool, distribution: Distribution, packed: Packed, last: Array, mu: Array, guess: Guesses | None
-) -> tuple[Array, Scores, Array, Array, Array]:
+) -> tuple[Array, Logits, Array, Array, Array]:
     entry, (_raw, logits, unsteered, context) = Entries(packed), distribution
     tokens = sampling.draw(logits, _keys(entry, context), 1.0 - entry.greedy[:, 0])
     if guess is not None:
@@ -348,13 +352,13 @@ def _choose(
             logits[:1], guess.logits / entry.temperature[:1], guess.tokens, _keys(entry, context)[:1]
         )
         tokens = jnp.where(entry.greedy[:, 0] > 0, tokens, verified)
-    scores = score(_reported(distribution, entry), tokens)
     logprob = jnp.take_along_axis(jax.nn.log_softmax(unsteered), tokens[:, None], axis=1)
     next_mu = filters.next_mu(entry, context.mu, logprob)[:, 0]
     # A beam with no way on just ends. Its token is not used.
     usable = context.sound & ((logits > -jnp.inf).any(axis=1) | (entry.use_beam_search[:, 0] > 0))
     tokens, rows = jnp.where(usable, tokens, -1), context.rows
-    return tokens, scores, next_mu, last.at[rows].set(tokens, mode="drop"), mu.at[rows].set(next_mu, mode="drop")
+    last, mu = last.at[rows].set(tokens, mode="drop"), mu.at[rows].set(next_mu, mode="drop")
+    return tokens, _reported(distribution, entry), next_mu, last, mu
 
 
 def _reported(distribution: Distribution, entry: Entries) -> Logits:

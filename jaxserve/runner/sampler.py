@@ -154,19 +154,26 @@ class Sampler:
     def calls(
         self, sizes: Iterable[int], hidden: Float[Array, "states hidden"], guesses: Guesses | None
     ) -> Iterator[Call]:
-        shape, samples = jax.ShapeDtypeStruct, Samples(self.last, self.last)
+        samples = Samples(self.last, self.last)
         for size in sizes:
-            logits = shape((size, self._vocab_size), jnp.float32)
             yield Call(self._head, size, (self._arrays, hidden))
-            yield Call(self._adjust, size, (logits, samples, *self._adjust_state()))
-            yield Call(self._mask, size, (logits, self._no_masks(size)))
-            for method, its in self._pick_kinds(guesses):
-                yield Call(self._pick, (size, method, its is not None), (logits, samples, *self._pick_state(), its))
+            yield from self._pick_calls(size, samples, guesses)
             for method in METHODS if size <= self.few_rows else ():
                 yield Call(self._head_and_pick, (size, method), (self._arrays, hidden, samples, *self._pick_state()))
-            yield Call(self._score, size, (logits, self.last))
+            yield Call(self._score, size, (jax.ShapeDtypeStruct((size, self._vocab_size), jnp.float32), self.last))
+        yield self._mark_call()
+
+    def _pick_calls(self, size: int, samples: Samples, guesses: Guesses | None) -> Iterator[Call]:
+        logits = jax.ShapeDtypeStruct((size, self._vocab_size), jnp.float32)
+        yield Call(self._adjust, size, (logits, samples, *self._adjust_state()))
+        yield Call(self._mask, size, (logits, self._no_masks(size)))
+        for method, its in self._pick_kinds(guesses):
+            yield Call(self._pick, (size, method, its is not None), (logits, samples, *self._pick_state(), its))
+
+    def _mark_call(self) -> Call:
+        shape = jax.ShapeDtypeStruct
         row = shape((), jnp.int32), shape((self._vocab_size,), jnp.int32), shape((self._vocab_size,), jnp.float32)
-        yield Call(self._mark, None, (self._marks, self._biases, *row))
+        return Call(self._mark, None, (self._marks, self._biases, *row))
 
     def _no_masks(self, size: int) -> UInt32[np.ndarray, "rows words"]:
         return np.zeros((size, -(-self._vocab_size // 32)), np.uint32)
@@ -245,7 +252,7 @@ def _pick(
     else:
         tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
     tokens = jnp.where(usable, tokens, -1)
-    return jnp.pad(tokens, (0, len(last) - size)), last.at[rows].set(tokens, mode="drop")
+    return jnp.pad(tokens, (0, len(samples.rows) - size)), last.at[rows].set(tokens, mode="drop")
 
 
 def _head_and_pick(

@@ -1,19 +1,17 @@
 """Scores prompts as their chunks are computed, a slice at a time, so that few logits exist at once."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int, Int32
+from jaxtyping import Array, Float, Int, Int32
 
 from jaxserve.params import scores_prompt
 from jaxserve.request import Detail
 from jaxserve.runner.batch import Fields
-from jaxserve.runner.forward import Weights
-from jaxserve.runner.programs import Call, Program
-from jaxserve.runner.sampler import Scores, listed_scores, score
-from jaxserve.runner.store import ProgramStore
+from jaxserve.runner.head import Head
+from jaxserve.runner.sampler import Scores, listed_scores
 from jaxserve.scheduler.plan import Admission
 
 
@@ -42,10 +40,9 @@ class ScoredSlice(NamedTuple):
 
 
 class PromptScorer:
-    def __init__(self, weights: Weights, store: ProgramStore | None, *, max_rows: int, size: int) -> None:
+    def __init__(self, head: Head, *, max_rows: int, size: int) -> None:
         self._prompts: dict[int, Admission] = {}  # by row, until they are scored or the row is reused
-        self._arrays, self._max_rows, self._size = weights.arrays, max_rows, size
-        self._score = Program(_score_prompt, store, merge=weights.merge)
+        self._head, self._max_rows, self._size = head, max_rows, size
 
     def admit(self, admissions: Iterable[Admission]) -> None:
         """A request that has output was scored before it was preempted."""
@@ -86,17 +83,13 @@ class PromptScorer:
     def rehearse(self, hidden: Array) -> None:
         jax.block_until_ready(self._launch([], hidden, self._idle()).scores)
 
-    def calls(self, hidden: Array) -> Iterator[Call]:
-        yield Call(self._score, None, (self._arrays, hidden, self._idle()))
-
     def _idle(self) -> Int32[np.ndarray, "2 size"]:
         """Where each position's state is in `hidden`, and the token after it."""
         return np.zeros((2, self._size), np.int32)
 
     def _launch(self, runs: list[_Run], hidden: Array, packed: np.ndarray) -> ScoredSlice:
-        scores, logits = self._score(None, self._arrays, hidden, packed)
-        for array in scores:
-            array.copy_to_host_async()
+        logits = self._head.logits(hidden, packed[0])
+        scores = self._head.score(logits, packed[1])
         # Fetched at once, though it stalls the next step: left on the device, logits could fill it.
         runs = [
             run._replace(logits=np.asarray(logits)[run.span].tobytes())
@@ -105,10 +98,3 @@ class PromptScorer:
             for run in runs
         ]
         return ScoredSlice(runs, scores)
-
-
-def _score_prompt(
-    _: None, arrays: list[Array], hidden: Array, packed: Array, *, merge: Any
-) -> tuple[Scores, Float32[Array, "size vocab"]]:
-    logits = merge(arrays).logits(hidden[packed[0]])
-    return score(logits, packed[1]), logits

@@ -12,15 +12,17 @@ from jaxserve.config import EncoderInfo, EngineOptions
 from jaxserve.parallel import mesh as meshes
 from jaxserve.parallel.adapters import SplitSlots
 from jaxserve.params import MAX_PROCESSORS
-from jaxserve.runner import batch
+from jaxserve.runner import batch, slices
 from jaxserve.runner.adapters import AdapterSlots
-from jaxserve.runner.batch import Layout
+from jaxserve.runner.batch import Buckets, Layout
 from jaxserve.runner.choosing import Chooser
 from jaxserve.runner.encoding import Encoding
 from jaxserve.runner.forward import Forward, Weights
 from jaxserve.runner.guides import Guides
+from jaxserve.runner.head import Head
 from jaxserve.runner.launched import Launched
 from jaxserve.runner.paging import Paging
+from jaxserve.runner.pieces import Piecewise
 from jaxserve.runner.pipeline import Pipeline
 from jaxserve.runner.processors import load_processors
 from jaxserve.runner.programs import compile_all
@@ -66,7 +68,14 @@ class Runner:
         self._hidden = jax.ShapeDtypeStruct((max_rows + max_tokens, model.config.hidden_size), model.dtype)
         self._token_buckets = batch.token_buckets(max_tokens, gpu=gpu)
         self._sample_buckets = batch.sample_buckets(min(max_rows, max_tokens), gpu=gpu)
-        self._sampler = Sampler(
+        entries, positions = _GPU_SLICES if gpu else _CPU_SLICES
+        entries, positions = min(entries, max_rows), min(positions, max_tokens)
+        if options.deterministic:
+            entries = positions = slices.GPU_SLICE if gpu else slices.CPU_SLICE
+            self._sample_buckets = Buckets((entries,))
+        self._head = Head(self._weights, self._store, {entries, positions})
+        self._pass = Piecewise if options.deterministic else Forward
+        self._sampler = (slices.SlicedSampler if options.deterministic else Sampler)(
             self._weights,
             self._store,
             max_rows=max_rows,
@@ -74,13 +83,12 @@ class Runner:
             known_ids=tokenizer.known_ids if tokenizer else None,
             eos_token_ids=eos_token_ids,
         )
-        entries, positions = _GPU_SLICES if gpu else _CPU_SLICES
-        sizes = {"max_rows": max_rows, "vocab_size": model.config.vocab_size, "size": min(entries, max_rows)}
+        sizes = {"max_rows": max_rows, "vocab_size": model.config.vocab_size, "size": entries}
         sources = (options.logits_processors or {}) | getattr(model, "logits_processors", {})
         checks.items("logits_processors, with the model's own,", sources, MAX_PROCESSORS)
         processors = self.processors = load_processors(sources, model.config.vocab_size)
-        self._pipeline = Pipeline(self._weights, self._store, self._sampler, processors, **sizes)
-        self._scorer = PromptScorer(self._weights, self._store, max_rows=max_rows, size=min(positions, max_tokens))
+        self._pipeline = Pipeline(self._head, self._store, self._sampler, processors, **sizes)
+        self._scorer = PromptScorer(self._head, max_rows=max_rows, size=positions)
         self.guides, proposer = Guides(model.config.vocab_size, eos_token_ids), None
         if config:
             setup = Setup(
@@ -110,7 +118,8 @@ class Runner:
             )
         self.riders: list[Rider] = [rider for rider in (self.adapters, self.encoding) if rider]
         self.paging = Paging(self._store, options, max_tokens) if options.moves_pages else None
-        self._chooser = Chooser(self._sampler, self._pipeline, self.guides, self.speculator, self._sample_buckets)
+        parts = self._sampler, self._pipeline, self.guides, self.speculator, self._sample_buckets
+        self._chooser = slices.SlicedChooser(self._head, *parts) if options.deterministic else Chooser(*parts)
 
     def attach(self, cache: Any, pools: Any, max_model_len: int) -> None:
         sizes: dict[str, Any] = {"max_rows": self._max_rows, "max_pages": -(-max_model_len // cache.page_size)}
@@ -119,7 +128,7 @@ class Runner:
         if proposer := self.speculator.proposer:
             self.forward = proposer.attach(cache, pools, hidden, self.speculator.no_drafts, **sizes)
         else:
-            self.forward = Forward(self._weights, cache, self._store, hidden, **sizes)
+            self.forward = self._pass(self._weights, cache, self._store, hidden, **sizes)
         self.forward.riders = self.riders
         if self.paging:
             self.paging.forward = self.forward
@@ -175,7 +184,7 @@ class Runner:
             speculator.calls(),
             self._sampler.calls(sizes, forward.hidden, speculator.idle_guesses()),
             self._pipeline.calls(forward),
-            self._scorer.calls(forward.hidden),
+            self._head.calls(forward.hidden),
             *(rider.calls() for rider in self.riders),
             self.paging.calls() if self.paging else (),
         )

@@ -26,6 +26,7 @@ def fingerprint(runner: Runner, info: EngineInfo) -> dict[str, str]:
         "quantization": model.quantization,
         "kv_cache_dtype": cache.layers[0][0].dtype.name,
         "block_size": cache.page_size,
+        "deterministic": info.deterministic,
         "speculative method": info.speculative_method,
         "checksum of the weights": _checksum([array for weights in runner.weights for array in weights.arrays]),
         "page layout": runner.paging.form,

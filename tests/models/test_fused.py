@@ -20,7 +20,7 @@ def test_interpreted(tmp_path, monkeypatch):
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     folder, tokens = write_tiny_llama(tmp_path, **shape), TOKENS[:5]
     model, target, attend = load_model(folder, dtype="float16"), tiling.find_target("hopper", True), fused._attend
-    monkeypatch.setattr(tiling, "find_target", lambda *_: target)
+    monkeypatch.setattr(tiling, "find_target", lambda *_, **__: target)
     monkeypatch.setattr(fused, "_attend", lambda *args: attend(*args[:5], "xla"))
     batch, cache = make_batch(tokens, [[1]], [5], [0, 5], page_size=16), make_cache(model, num_pages=2)
     hidden, taps, _ = model.tapped(batch, dataclasses.replace(cache, implementation="hopper"), (0, 1))

@@ -169,6 +169,8 @@ def _drafts(row: Row, info: EngineInfo, max_tokens: int) -> dict[str, Any]:
             raise InvalidInputError(f"{name} needs a server whose decoding_mode is lookahead")
     if "draft_input_ids" not in row and "draft_logits" not in row:
         return {}
+    if info.deterministic:
+        raise InvalidInputError("draft_input_ids cannot be used with a deterministic server")
     ids = row.get("draft_input_ids", np.empty(0, int))
     checks.integer("the length of draft_input_ids", len(ids), 1, info.max_draft_tokens)
     return {
