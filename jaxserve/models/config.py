@@ -16,6 +16,7 @@ _EMBEDDING_MODULES = "modules.json"  # of sentence-transformers
 
 CONFIG_FILES = ("config.json", "generation_config.json", MANIFEST, _EMBEDDING_MODULES, *SETTINGS_FILES)
 DTYPES = ("bfloat16", "float16", "float32")
+MOST_LAYERS = 4096  # each costs memory before any weight is there to contradict the count
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # Our names for the sizes that config.json must state.
@@ -158,6 +159,7 @@ def parse_config(
     family = FAMILIES[model_type]
     raw = {key: value for key, value in {**family.defaults, **raw, **family.fixed}.items() if value is not None}
     sizes: dict[str, Any] = {ours: checks.integer(theirs, raw.get(theirs), 1) for ours, theirs in _SIZES.items()}
+    checks.integer("num_hidden_layers", sizes["num_layers"], 1, MOST_LAYERS)
     heads = sizes["num_heads"]
     kv_heads = checks.integer("num_key_value_heads", raw.get("num_key_value_heads", heads), 1)
     if heads % kv_heads:

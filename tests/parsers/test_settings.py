@@ -241,3 +241,24 @@ def test_extreme_yaml_is_refused(file, text, message):
     file.write_text(text)
     with pytest.raises(InvalidInputError, match=message):
         flags_of(file)
+
+
+@pytest.mark.parametrize(
+    ("model", "keys"),
+    [
+        ("llama", "num_hidden_layers"),
+        ("llava", "text_config num_hidden_layers"),
+        ("llava", "vision_config num_hidden_layers"),
+        ("whisper", "decoder_layers"),
+        ("whisper", "encoder_layers"),
+        ("t5", "num_layers"),
+        ("t5", "num_decoder_layers"),
+    ],
+)
+def test_a_vast_count_of_layers_is_refused(checkpoints, tmp_path, model, keys):
+    (path,) = [path for path, _ in checkpoints if path.parts[-2:] == (model, "config.json")]
+    config, (*section, key) = json.loads(path.read_bytes()), keys.split()
+    (config[section[0]] if section else config)[key] = 10**6
+    write_json(tmp_path / "config.json", config)
+    with pytest.raises(CheckpointError, match=f"{key}.* from 1 to 4096"):
+        kinds.load_config(tmp_path)

@@ -10,7 +10,7 @@ from jaxserve.checkpoint import Checkpoint
 from jaxserve.config import EncoderInfo
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.media.whisper import Whisper
-from jaxserve.models.config import DTYPES, ModelConfig, end_ids
+from jaxserve.models.config import DTYPES, MOST_LAYERS, ModelConfig, end_ids
 from jaxserve.models.rope import Rope
 
 FILES = ("config.json", "generation_config.json", "preprocessor_config.json")
@@ -89,7 +89,11 @@ def read_config(checkpoint: Checkpoint) -> Seq2SeqConfig:
 
 
 def _sizes(raw: _Json) -> Callable[..., int]:
-    return lambda name, default=None: checks.integer(name, raw.get(name, default), 1)
+    def size(name: str, default: int | None = None) -> int:
+        most = MOST_LAYERS if name.endswith("_layers") else checks.INT32_MAX
+        return checks.integer(name, raw.get(name, default), 1, most)
+
+    return size
 
 
 def _shared(raw: _Json, generation: _Json, *, layers: int, heads: int, head_dim: int) -> _Json:

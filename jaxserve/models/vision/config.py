@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxserve import checks
-from jaxserve.models.config import ModelConfig, parse_config
+from jaxserve.models.config import MOST_LAYERS, ModelConfig, parse_config
 from jaxserve.models.families import FAMILIES
 
 type Json = dict[str, Any]
@@ -91,8 +91,8 @@ def tower_config(raw: Json, text: ModelConfig) -> TowerConfig:
     def size(key: str, most: int = checks.INT32_MAX) -> int:
         return checks.integer(f"the {key} of vision_config", vision[key], 1, most)
 
-    hidden, heads, side, layers = map(size, ("hidden_size", "num_attention_heads", "image_size", "num_hidden_layers"))
-    patch = size("patch_size", side)
+    hidden, heads, side = map(size, ("hidden_size", "num_attention_heads", "image_size"))
+    layers, patch = size("num_hidden_layers", MOST_LAYERS), size("patch_size", side)
     if hidden % heads:
         checks.refuse("the num_attention_heads of vision_config", f"a divisor of its hidden_size ({hidden})", heads)
     checks.one_of("the num_channels of vision_config", vision.get("num_channels", 3), (3,))
