@@ -210,6 +210,8 @@ class EngineOptions:
             if not self.enable_lora and getattr(self, name) != getattr(EngineOptions, name):
                 raise InvalidInputError(f"{name} needs enable_lora or lora_modules")
         checks.integer("max_loras times max_lora_rank", self.max_loras * self.max_lora_rank, 1, MOST_SLOT_RANKS)
+        if self.deterministic and self.max_lora_rank % 16:  # else a slot's place decides how its products are grouped
+            checks.refuse("max_lora_rank", "a multiple of 16 with deterministic", self.max_lora_rank)
         if self.max_cpu_loras is not None:
             checks.integer("max_cpu_loras, which counts those in the slots too,", self.max_cpu_loras, self.max_loras)
 

@@ -23,7 +23,7 @@ from jaxserve.engine.ledger import Ledger
 from jaxserve.engine.moves import Mover
 from jaxserve.engine.start import start
 from jaxserve.errors import EngineStoppedError, InvalidInputError
-from jaxserve.models import fused, kinds
+from jaxserve.models import kinds
 from jaxserve.models.families import FAMILIES
 from jaxserve.models.llama import Llama
 from jaxserve.parallel.mesh import show_only
@@ -87,7 +87,7 @@ class Engine:
         logger.info(
             "%s in %s on %s: %s attention, a cache of %d tokens, max_model_len %d; %s",
             *(info.model, types, devices, info.attention, info.kv_cache_tokens, info.max_model_len),
-            fused.describe(runner.weights[0].outline, info.attention),
+            runner.forward.describe(),
         )
         if host := self.state.host:
             sizes = len(host.pool.tags) * info.block_size, host.block_pages * info.block_size
