@@ -1,17 +1,19 @@
 """The time to the first token of a prompt that is computed, found on the device, or found in the host's tier.
 
 Each round takes a new prompt, and pushes it off the device with others. The weights are random. Exits with 1 if a
-prompt that came from the host gives other tokens or logprobs than it did from the device.
+prompt that came from the host gives other tokens or logprobs than it did from the device. A second table says where
+the stepping thread's time went until the first token; a part's time leaves out the parts within it.
 
     python benchmarks/host_tier.py benchmarks/shapes/8b
 """
 
 import argparse
+import gc
 import itertools
 import json
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
@@ -24,6 +26,7 @@ from jaxserve.config import EngineOptions
 from jaxserve.engine.core import Engine
 from jaxserve.request import Request
 from jaxserve.runner import batch, memory
+from jaxserve.runner.launched import Launched
 
 OUTPUT, ROWS = 8, 8
 _names = map(str, itertools.count())
@@ -35,17 +38,60 @@ class Run(NamedTuple):
     tokens: list[int | None]
     logprobs: list[Any]
     longest_step_ms: float  # before the first token
-    host_ms: Counter[str]
+    parts: dict[str, np.ndarray]  # wall and CPU ms
+    began: dict[str, float]  # when each part first did, in ms
+
+
+class Clocks:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.parts, self.began = defaultdict(lambda: np.zeros(2)), dict[str, float]()
+        self._open, self._last = ["the rest"], self._now()
+        self._zero = self._last[0]
+
+    def enter(self, name: str) -> None:
+        self.count()
+        self._open.append(name)
+        self.began.setdefault(name, self._last[0] - self._zero)
+
+    def leave(self) -> None:
+        self.count()
+        self._open.pop()
+
+    def count(self) -> None:
+        last, self._last = self._last, self._now()
+        self.parts[self._open[-1]] += self._last - last
+
+    def watch(self, owner: Any, method: str, name: str | None = None) -> None:
+        """With no `name`, a call is named after its first argument."""
+        call = getattr(owner, method)
+
+        def timed(*args: Any, **options: Any) -> Any:
+            self.enter(name or f"scheduler: {args[0].__name__}")
+            try:
+                return call(*args, **options)
+            finally:
+                self.leave()
+
+        setattr(owner, method, timed)
+
+    def _now(self) -> np.ndarray:
+        return 1e3 * np.array([time.perf_counter(), time.thread_time()])
 
 
 class Bench:
     def __init__(self, engine: Engine, length: int) -> None:
-        self.engine, self.length, self.random, self.spent = engine, length, np.random.default_rng(0), Counter[str]()
-        mover: Any = engine.mover
-        mover.land = self._timed("landing in all", mover.land)
-        self.paging: Any = engine._live_runner().paging
-        for name in ("read", "stage", "write"):
-            setattr(self.paging, name, self._timed(name, getattr(self.paging, name)))
+        self.engine, self.length, self.random, self.clocks = engine, length, np.random.default_rng(0), Clocks()
+        self.paging: Any = engine.runner.paging
+        self.clocks.watch(engine.ledger, "apply")
+        self.clocks.watch(self.paging, "stage", "launching copies in")
+        self.clocks.watch(self.paging, "write", "launching scatters")
+        self.clocks.watch(self.paging, "read", "launching copies out")
+        self.clocks.watch(jax, "block_until_ready", "waiting for copies")
+        self.clocks.watch(engine.runner, "launch", "launching steps")
+        self.clocks.watch(Launched, "wait", "waiting for steps")
 
     def prompt(self) -> list[int]:
         return self.random.integers(self.engine.info.vocab_size, size=self.length).tolist()
@@ -56,18 +102,35 @@ class Bench:
         return name
 
     def run(self, prompt: list[int]) -> Run:
-        self.spent.clear()
+        self.clocks.reset()
         times, events = [time.perf_counter()], []
         name = self.submit(prompt, OUTPUT)
         while not events:
             events += [event for event in self.engine.step() if event.request_id == name]
             times.append(time.perf_counter())
-        spent = self.spent.copy()
+        self.clocks.count()
+        spent = self.clocks.parts, self.clocks.began
+        self.clocks.reset()
         while not events[-1].finish_reason:
             events += [event for event in self.engine.step() if event.request_id == name]
         output = [event.token_id for event in events], [event.logprobs for event in events]
         steps = np.diff(times) * 1e3
-        return Run(steps.sum(), events[0].num_cached_tokens, *output, steps.max(), spent)
+        return Run(steps.sum(), events[0].num_cached_tokens, *output, steps.max(), *spent)
+
+    def step_ms(self) -> float:
+        """From the launch of a cached prompt's step to its result, with nothing launched behind it."""
+        self.run(prompt := self.prompt())
+        runner, times = self.engine.runner, []
+
+        def waited(plan: Any, launch: Any = runner.launch) -> Launched:
+            began = time.perf_counter()
+            (launched := launch(plan)).wait()
+            times.append((time.perf_counter() - began) * 1e3)
+            return launched
+
+        with mock.patch.object(runner, "launch", waited):
+            self.run(prompt)
+        return times[0]
 
     def plain_ms(self) -> float:
         """The quickest of computing prompts with no copy beside them. The cache must be empty, so none evicts."""
@@ -101,30 +164,33 @@ class Bench:
                 if attempt:
                     print(f"{name}: {each:.2f} ms a block ({size / each / 1e6:.1f} GB/s), {host:.2f} to launch")
 
-    def _timed(self, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*args: Any, **options: Any) -> Any:
-            began = time.perf_counter()
-            result = call(*args, **options)
-            self.spent[name] += (time.perf_counter() - began) * 1e3  # type: ignore[assignment]
-            return result
-
-        return timed
-
 
 def report(title: str, rounds: list[dict[str, Run]]) -> None:
-    print(f"\n{title}\n| Prompt | First token, ms | Range | Cached | Longest step, ms | Launching copies, ms |")
-    print("|" + "---|" * 6)
+    print(f"\n{title}\n| Prompt | First token, ms | Range | Cached | Longest step, ms |")
+    print("|" + "---|" * 5)
     firsts = {name: [runs[name].first_ms for runs in rounds] for name in rounds[0]}
     for name, times in firsts.items():
         run = rounds[np.argsort(times)[len(times) // 2]][name]
-        spent = ", ".join(f"{part} {ms:.1f}" for part, ms in run.host_ms.items())
         cells = f"{run.first_ms:.1f}", f"{min(times):.1f} to {max(times):.1f}", run.cached, f"{run.longest_step_ms:.1f}"
-        print("|", " | ".join(map(str, (name, *cells, spent))), "|")
+        print("|", " | ".join(map(str, (name, *cells))), "|")
+    breakdown(rounds)
     print(f"From the host it is {np.median(firsts['computed']) / np.median(firsts['on the host']):.1f} times sooner")
     for name in ("on the device", "computed"):
         pairs = [(runs["on the host"], runs[name]) for runs in rounds]
         tokens, scores = (sum(ours[at] == theirs[at] for ours, theirs in pairs) for at in (2, 3))
         print(f"Of {len(rounds)} from the host, {tokens} had the tokens and {scores} the very logprobs of '{name}'")
+
+
+def breakdown(rounds: list[dict[str, Run]]) -> None:
+    print("\n| Medians in ms: wall / CPU (first at) |", " | ".join(rounds[0]), "|")
+    print("|" + "---|" * (1 + len(rounds[0])))
+    for part in dict.fromkeys(part for runs in rounds for run in reversed(runs.values()) for part in run.parts):
+        cells = []
+        for name in rounds[0]:
+            found = [(*runs[name].parts[part], runs[name].began.get(part, 0)) for runs in rounds]
+            wall, cpu, first = np.median(found, axis=0)
+            cells.append(f"{wall:.2f} / {cpu:.2f} ({first:.1f})" if wall else "")
+        print("|", " | ".join([part, *cells]), "|")
 
 
 def main() -> None:
@@ -149,10 +215,15 @@ def main() -> None:
     print(f"{engine.info.device}, JAX {jax.__version__}: started in {time.perf_counter() - began:.0f} s")
     plain = bench.plain_ms()
     bench.round()  # compiles the rest
+    began = time.perf_counter()
+    gc.collect()
+    gc.freeze()
+    print(f"A full garbage collection took {(time.perf_counter() - began) * 1e3:.0f} ms. As in a server, no other will")
     alone = [bench.round() for _ in range(args.rounds)]
     report("Alone", alone)
     sooner = plain / np.median([runs["on the host"].first_ms for runs in alone])
     print(f"Computed with no copies at all it takes {plain:.1f} ms, and from the host it is {sooner:.1f} times sooner")
+    print(f"The step that ends a cached prompt takes {bench.step_ms():.1f} ms by itself, its launch included")
     bench.rates()
 
     for _ in range(ROWS - 1):
