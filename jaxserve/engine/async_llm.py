@@ -11,12 +11,14 @@ from functools import partial
 from typing import Any, Self
 
 from jaxserve import checks
-from jaxserve.config import engine_options
 from jaxserve.engine import intake, transcription
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.loop import StepLoop
+from jaxserve.engine.opening import Model, open_engine
+from jaxserve.engine.residency import Residency
 from jaxserve.engine.step_thread import StepThread
 from jaxserve.engine.stream import Stream
+from jaxserve.engine.turns import Errands
 from jaxserve.engine.watchdog import Pulse, Watchdog
 from jaxserve.request import RequestOutput, SamplingParams
 
@@ -80,18 +82,14 @@ class AsyncLLM:
     The constructor blocks while the model loads; steps compile on first use. One event loop may use it at a time.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        settings = engine_options(model, options)
-        tokenizer = intake.tokenizer_for(settings)
-
-        from jaxserve.engine.core import Engine  # imports JAX
-
-        engine = Engine(settings, tokenizer)
+    def __init__(self, model: Model, **options: Any) -> None:
+        engine, settings, tokenizer = open_engine(model, options)
+        self._residency, self._errands = Residency(engine), Errands()
         ours, theirs = socket.socketpair()
         self._client = EngineClient(ours, engine.info, tokenizer, max_queued_requests=settings.max_queued_requests)
         self._requests: weakref.WeakValueDictionary[str, Results] = weakref.WeakValueDictionary()
         pulse = Pulse()
-        loop = StepLoop(engine, [theirs], settings.max_queued_requests, pulse=pulse)
+        loop = StepLoop(engine, [theirs], settings.max_queued_requests, pulse=pulse, between_steps=self._errands.run)
         self._thread = StepThread(loop, engine, Watchdog(pulse, settings.step_timeout, lambda: engine.compiling))
         # Also at exit: a thread that is inside JAX while the interpreter shuts down crashes the process.
         weakref.finalize(self, _stop, ours, self._thread)
@@ -136,6 +134,7 @@ class AsyncLLM:
     ) -> transcription.Transcription:
         """The text of a recording of any length: a file's bytes, or (samples, rate). It is greedy by default."""
         options: dict[str, Any] = {"language": language, "task": task, "prompt": prompt, "timestamps": timestamps}
+        self._residency.check_awake()
         return await transcription.transcribe(self._client, audio, sampling_params, **options)
 
     async def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
@@ -145,6 +144,26 @@ class AsyncLLM:
     async def unload_adapter(self, name: str) -> None:
         """Requests that are running or waiting with it finish with it."""
         await self._client.unload_adapter(name)
+
+    async def update_weights(self, weights: Any) -> int:
+        """Copies in the device arrays of a module or of its `nnx.state`, and gives their version.
+
+        If they do not fit, the old ones go on serving. Running requests continue with the new ones.
+        """
+        checked = await asyncio.to_thread(self._residency.check_weights, weights)
+        return await self._between_steps(partial(self._residency.update_weights, checked))
+
+    async def sleep(self, level: int = 1) -> None:
+        """As `LLM.sleep`. Requests that have begun wait until it is awake, and new ones are refused."""
+        await self._between_steps(partial(self._residency.sleep, level))
+
+    async def wake_up(self) -> None:
+        """Takes the cache's memory again. If the device lacks it, this raises and may be called again."""
+        await self._between_steps(self._residency.wake_up)
+
+    async def is_sleeping(self) -> bool:
+        """Whether `generate` needs a `wake_up` or an `update_weights` first."""
+        return self._residency.asleep
 
     async def abort(self, request_id: str) -> None:
         """Ends a request; its last result has the finish reason "abort". An id that is not running is ignored."""
@@ -162,14 +181,27 @@ class AsyncLLM:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    async def _between_steps[T](self, call: Callable[[], T]) -> T:
+        errand = self._errands.put(call)
+        try:
+            while not errand.done():
+                await self._client.stats()  # gives the loop a turn, and raises if it has stopped
+            return errand.result()
+        finally:
+            errand.cancel()
+
     def _results(
         self, open_stream: Callable[..., Awaitable[Stream]], params: SamplingParams | None, request_id: str | None
     ) -> Results:
         name = uuid.uuid4().hex if request_id is None else checks.text("request_id", request_id, intake.MAX_NAME_LENGTH)
         if (earlier := self._requests.get(name)) and not earlier.closed:
             checks.refuse("request_id", "different from those of the running requests", name)
-        params = SamplingParams() if params is None else params
-        results = self._requests[name] = Results(partial(open_stream, params, request_id=name), self)
+
+        def begin() -> Awaitable[Stream]:
+            self._residency.check_awake()
+            return open_stream(SamplingParams() if params is None else params, request_id=name)
+
+        results = self._requests[name] = Results(begin, self)
         return results
 
 

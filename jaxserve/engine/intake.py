@@ -40,7 +40,9 @@ def tokenizer_for(options: EngineOptions) -> Tokenizer | None:
 
 def require(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
     if tokenizer is None:
-        raise InvalidInputError(f"{field} needs a tokenizer, but skip_tokenizer_init is set; use token ids")
+        raise InvalidInputError(
+            f"{field} needs a tokenizer, but skip_tokenizer_init is set or a module was given none; use token ids"
+        )
     return tokenizer
 
 

@@ -19,8 +19,12 @@ class Residency:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
 
+    @property
+    def asleep(self) -> bool:
+        return self._engine.asleep
+
     def check_awake(self) -> None:
-        if self._engine.asleep and (calls := self._missing()):
+        if self.asleep and (calls := self._missing()):
             raise EngineAsleepError(f"the engine is asleep: call {' and '.join(calls)} first")
 
     def check_weights(self, weights: object) -> "list[Checked]":

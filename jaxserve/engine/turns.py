@@ -6,8 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from jaxserve.errors import EngineStoppedError
-
 
 class FairLock:
     """A thread that waits for it gets it before the one that has it can take it again, which a plain lock lets by."""
@@ -34,14 +32,12 @@ class Errands:
         self._queue.append((call, future))
         return future
 
-    def run(self, *, stopped: bool = False) -> None:
+    def run(self) -> None:
         while self._queue:
             call, future = self._queue.popleft()
             if not future.set_running_or_notify_cancel():
                 continue
             try:
-                if stopped:
-                    raise EngineStoppedError("the engine has stopped")
                 future.set_result(call())
             except Exception as error:
                 future.set_exception(error)

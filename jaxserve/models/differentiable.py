@@ -23,7 +23,7 @@ from jaxserve.models.layers import project
 from jaxserve.models.llama import Layer, Llama
 from jaxserve.models.rope import Rotation, rotate, rotation_at
 
-_SLICE_VALUES = 2**27  # float32 scores or logits that exist at once: 512 MiB
+_SLICE_VALUES = 2**27  # float32 scores or logits that exist at once, for each device: 512 MiB
 
 
 def hidden_states(
@@ -156,7 +156,8 @@ def _attend(
 def _in_slices(function: Callable[..., Array], width: int, *arrays: Array) -> Array:
     """Maps over runs of positions, of which each text's makes `width` values. No text is moved off its device."""
     texts, length = arrays[0].shape[:2]
-    count = -(-length // max(_SLICE_VALUES // (texts * width), 1))
+    devices = max(jax.typeof(arrays[0]).sharding.mesh.size, 1)
+    count = -(-length // max(devices * _SLICE_VALUES // (texts * width), 1))
     size = -(-length // count)
 
     def sliced(array: Array) -> Array:

@@ -31,7 +31,8 @@ def choose(module: Any, options: EngineOptions, *, sized: bool) -> tuple[EngineO
     if options.gpu_device_ids or options.tensor_parallel_size > len(devices):
         return options, meshes.choose(options)
     used = devices[: options.tensor_parallel_size]
-    return options, None if used == jax.local_devices()[:1] else Mesh(used, (meshes.AXIS,))
+    is_default = used == jax.local_devices()[:1] and jax.config.jax_default_device is None
+    return options, None if is_default else Mesh(used, (meshes.AXIS,))
 
 
 def _devices_of(module: Any) -> list[jax.Device]:

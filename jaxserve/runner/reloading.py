@@ -39,7 +39,7 @@ class _Cut(NamedTuple):
 
 
 class Checked(NamedTuple):
-    """One weight that fits, and the compiled program that makes its shards."""
+    """One weight that fits, and what makes its shards with no further compile."""
 
     array: Array
     cutter: Callable[[Array], Sequence[Array]]
@@ -49,7 +49,7 @@ class Reloader:
     def __init__(self, weights: Weights, config: ModelConfig, mesh: Mesh | None) -> None:
         """`weights` are still shapes. `config` is the whole model's, and not a shard's."""
         self._weights, self._config, self._mesh = weights, config, mesh
-        self._shapes, self._device = list(weights.arrays), jax.local_devices()[0]
+        self._shapes, self._device = list(weights.arrays), jax.device_put(np.zeros(0)).device
         self.loaded = True  # false after `discard`, and after a `write` that failed
 
     def begin(self, module: Any) -> None:
@@ -182,6 +182,8 @@ def _compile_cutters(keys: Iterable[tuple[_Cut, np.dtype, Sharding]]) -> None:
 @functools.cache
 def _cutter(cut: _Cut, dtype: np.dtype, sharding: Sharding) -> Callable[[Array], Sequence[Array]]:
     """Its results are new arrays, each whole on every one of the caller's devices."""
+    if cut.axis is None and dtype == cut.dtype and sharding.num_devices == 1:
+        return lambda array: (jax.device_put(array, sharding, may_alias=False),)
     whole = NamedSharding(sharding.mesh, PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
 
     def shards(array: Array) -> tuple[Array, ...]:

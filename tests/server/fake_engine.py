@@ -90,7 +90,7 @@ def _shift(adapter):
 
 
 class Engine:
-    plan, compiling = None, False
+    plan, compiling, asleep = None, False, False
 
     def __init__(self, options, tokenizer, *, warm=False):
         self.folder = Path(options.model)
