@@ -12,7 +12,7 @@ from tests.checkpoints import write_tiny_llama
 from tests.conftest import SMOLLM
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("library", "architecture", "decoding", "grammars", "speculation")
+PAGES = ("library", "architecture", "decoding", "grammars", "speculation", "determinism")
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
