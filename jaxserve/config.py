@@ -95,7 +95,7 @@ class EngineOptions:
         None,
         "A folder for the scheduler's history, after a crash or a stall. A server's: ~/.local/state/jaxserve/replay.",
     )
-    replay_steps: int = option(4096, "Most steps of that history. 0 keeps none.")
+    replay_steps: int = option(2048, "Most steps of that history. 0 keeps none.")
     replay_tokens: bool = option(False, "Put the token ids of prompts and outputs in it.")
     max_queued_requests: int = option(4096, "Most requests waiting to run. A server or AsyncLLM refuses more.")
     step_timeout: float = option(

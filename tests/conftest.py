@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,8 @@ from hypothesis import settings
 # Tests start engines and servers side by side, so no process may claim the card for itself.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for tests/parallel
+_STATE = tempfile.TemporaryDirectory()  # servers write their histories there, and not to the user's home
+os.environ["XDG_STATE_HOME"] = _STATE.name
 
 # A shell starts a background job with Ctrl-C ignored, and every process that a test interrupts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
