@@ -150,8 +150,8 @@ class Bench:
         size, blocks = len(pages) * memory.size_of(paging.forward.travelling) / self.engine.stats().total_pages, []
         parts: dict[str, Callable[[Any], Any]] = {
             "gather and copy out": lambda _: paging.read(pages),
-            "copy in": paging.stage,
-            "scatter, one at a time": lambda block: paging.write([block], pages),  # what is there already
+            "copy in": lambda block: paging.stage([block], [pages]),
+            "scatter, one at a time": lambda staged: paging.write(staged, pages),  # what is there already
         }
         for attempt in range(2):  # the first pins memory
             blocks = [None] * paging.most_staged
@@ -163,6 +163,17 @@ class Bench:
                 each, host = ((end - began) * 1e3 / len(blocks) for end in (time.perf_counter(), launched))
                 if attempt:
                     print(f"{name}: {each:.2f} ms a block ({size / each / 1e6:.1f} GB/s), {host:.2f} to launch")
+        block = jax.block_until_ready(paging.read(pages))
+        for name, expected in (("went ahead", [pages]), ("go with it", [])):
+            first = jax.block_until_ready(paging.stage([block], expected))
+            behind = [paging.stage([block]) for _ in range(paging.most_staged - 1)]
+            began = time.perf_counter()
+            paging.write(first, pages)
+            jax.block_until_ready(paging.forward.travelling)
+            took = (time.perf_counter() - began) * 1e3
+            print(
+                f"A scatter beside {len(jax.block_until_ready(behind))} copies in, if its pages {name}: {took:.2f} ms"
+            )
 
 
 def report(title: str, rounds: list[dict[str, Run]]) -> None:

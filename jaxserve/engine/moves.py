@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxserve.engine.ledger import Ledger
-from jaxserve.runner.paging import WRITTEN_AT_ONCE, Block, Paging
+from jaxserve.runner.paging import WRITTEN_AT_ONCE, Block, Paging, Staged
 from jaxserve.scheduler import transfers
 from jaxserve.scheduler.pages import KEY_BYTES
 
@@ -21,7 +21,7 @@ class Mover:
         self._host = {index: paging.read(np.zeros(0, int)) for index in range(paging.host_blocks)}
         jax.block_until_ready(self._host)
         self._queued: deque[tuple[bytes, Block]] = deque()
-        self._staged: deque[tuple[bytes, Block]] = deque()
+        self._staged: deque[tuple[bytes, Staged]] = deque()
 
     @property
     def busy(self) -> bool:
@@ -37,8 +37,8 @@ class Mover:
             return
         self.begin()
         ready = len(list(itertools.takewhile(lambda each: wait or each[1].is_ready(), self._staged)))
-        for done in range(0, ready, WRITTEN_AT_ONCE):
-            self._write([self._staged.popleft() for _ in range(min(ready - done, WRITTEN_AT_ONCE))])
+        for _ in range(ready):
+            self._write(*self._staged.popleft())
             self._stage()
 
     def begin(self, room: int = 0) -> None:
@@ -56,17 +56,21 @@ class Mover:
         pace = max(2 * tokens // (paging.block_pages * self._ledger.state.limits.block_size), _LEAST_AHEAD)
         self.begin(min(pace, paging.room))
 
-    def _write(self, group: list[tuple[bytes, Block]]) -> None:
-        size = self._paging.block_pages * KEY_BYTES
-        targets = self._ledger.apply(transfers.arrive, b"".join(keys.ljust(size, b"\0") for keys, _ in group))
-        blocks = [block for _, block in group]
+    def _write(self, keys: bytes, staged: Staged) -> None:
+        targets = self._ledger.apply(transfers.arrive, keys)
         if self._queued:  # their memory is wanted. For the last ones the device waits, while the host plans the step
-            jax.block_until_ready(blocks)
+            jax.block_until_ready(staged.blocks)
         for pages in targets:
-            self._paging.write(blocks, pages)
+            self._paging.write(staged, pages)
 
     def _stage(self) -> None:
-        while self._queued and len(self._staged) < self._paging.most_staged:
-            keys, block = self._queued.popleft()
-            if transfers.wants(self._ledger.state, keys):
-                self._staged.append((keys, self._paging.stage(block)))
+        paging, state = self._paging, self._ledger.state
+        while self._queued and (room := paging.most_staged - sum(len(staged.blocks) for _, staged in self._staged)):
+            keys, blocks = b"", list[Block]()
+            while self._queued and len(blocks) < min(room, WRITTEN_AT_ONCE):
+                its_keys, block = self._queued.popleft()
+                if transfers.wants(state, its_keys):
+                    keys += its_keys.ljust(paging.block_pages * KEY_BYTES, b"\0")
+                    blocks.append(block)
+            if blocks:
+                self._staged.append((keys, paging.stage(blocks, transfers.destinations(state, keys))))

@@ -41,6 +41,16 @@ class Block(NamedTuple):
         return [np.asarray(array) for array in self.arrays]
 
 
+class Staged(NamedTuple):
+    """Up to `WRITTEN_AT_ONCE` blocks on their way to the device, with lists of the pages that they are meant for."""
+
+    blocks: list[Block]
+    lists: dict[bytes, Int32[Array, " pages"]]  # by their contents
+
+    def is_ready(self) -> bool:
+        return all(block.is_ready() for block in self.blocks)
+
+
 class Paging:
     """It needs `size`, and then a `forward`."""
 
@@ -54,6 +64,7 @@ class Paging:
         mesh = self._mesh = meshes.current()  # on a mesh, a block is the shards' own blocks, end to end
         placement = jax.NamedSharding(mesh, meshes.split_on(0)) if mesh else jax.device_put(np.zeros(0)).sharding
         self._device, self._host = placement, placement.with_memory_kind(HOST)
+        self._everywhere = jax.NamedSharding(mesh, meshes.split_on(None)) if mesh else placement
 
     def size(self, page_bytes: int, max_model_len: int) -> int:
         """Chooses the size of a block, and gives the bytes that blocks in transit may take on the device."""
@@ -98,16 +109,19 @@ class Paging:
         pools, notes = self._parts(Block(tuple(whole)))
         return Block((*jax.block_until_ready([self._pinned(array) for array in pools]), *map(np.copy, notes)))
 
-    def stage(self, block: Block) -> Block:
-        """The same, on its way to the device."""
-        arrays, notes = self._parts(block)
-        return Block((*jax.device_put(arrays, self._device), *notes))
+    def stage(self, blocks: Sequence[Block], expected: Sequence[Int[np.ndarray, " pages"]] = ()) -> Staged:
+        """The `expected` pages of `write` go first. Sent with it, they would wait behind all blocks on the link."""
+        lists = [_padded(pages, WRITTEN_AT_ONCE * self.block_pages, -1) for pages in expected]
+        sent = dict(zip(map(np.ndarray.tobytes, lists), jax.device_put(lists, self._everywhere), strict=True))
+        arrays, notes = zip(*map(self._parts, blocks), strict=True)
+        pairs = zip(jax.device_put(arrays, self._device), notes, strict=True)
+        return Staged([Block((*pools, *its_notes)) for pools, its_notes in pairs], sent)
 
-    def write(self, staged: Sequence[Block], pages: Int[np.ndarray, " pages"]) -> None:
-        """A few blocks, end to end, into these pages, but for those that are -1."""
-        forward, padded = self.forward, _padded(pages, WRITTEN_AT_ONCE * self.block_pages, -1)
-        arrays, notes = zip(*(self._parts(staged[at % len(staged)]) for at in range(WRITTEN_AT_ONCE)), strict=True)
-        forward.travelling = self._scatter(None, forward.travelling, arrays, padded)
+    def write(self, staged: Staged, pages: Int[np.ndarray, " pages"]) -> None:
+        """Its blocks, end to end, into these pages, but for those that are -1."""
+        forward, blocks, padded = self.forward, staged.blocks, _padded(pages, WRITTEN_AT_ONCE * self.block_pages, -1)
+        arrays, notes = zip(*(self._parts(blocks[at % len(blocks)]) for at in range(WRITTEN_AT_ONCE)), strict=True)
+        forward.travelling = self._scatter(None, forward.travelling, arrays, staged.lists.get(padded.tobytes(), padded))
         if forward.notes is not None:
             forward.notes[padded[padded >= 0]] = np.ravel(notes)[padded >= 0]
 
@@ -121,7 +135,7 @@ class Paging:
 
     def rehearse(self) -> None:
         none = np.zeros(0, int)
-        self.write([self.stage(self.read(none))], none)
+        self.write(self.stage([self.read(none)], [none]), none)
 
     def _parts(self, block: Block) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         count = len(block.arrays) - (self.forward.notes is not None)

@@ -58,6 +58,13 @@ def wants(state: State, keys: bytes) -> bool:
     return any(not inbound.awaited.keys().isdisjoint(each) for inbound in state.inbound.values())
 
 
+def destinations(state: State, keys: bytes) -> list[Pages]:
+    """What `arrive` would give now, unless a key comes twice."""
+    each = pages.split_keys(keys).tolist()
+    found = [(one.pages, [one.awaited.get(key, -1) for key in each]) for one in state.inbound.values() if one.awaited]
+    return [np.append(held, -1)[places] for held, places in found if max(places) >= 0]
+
+
 def arrive(state: State, keys: bytes) -> tuple[State, list[Pages]]:
     """For each transfer that awaits some of the keys: a page for each key, or -1.
 
@@ -89,7 +96,7 @@ def moves(state: State, room: int) -> tuple[State, list[Store], tuple[Load, ...]
 
     `room` is how many blocks could be stored with no wait. Only evictions go past it.
     """
-    if state.host is None:
+    if state.host is None or not (room or state.pool.evicted or state.host.loads):
         return state, [], ()
     busy = {block for inbound in state.inbound.values() if inbound.awaited for block in inbound.blocks}
     after, stores = host.store(state.host, state.pool, room, busy)

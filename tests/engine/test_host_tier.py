@@ -41,6 +41,15 @@ def test_an_evicted_prefix_comes_back(tiered, tiny_folder):
     assert after.outputs[0].token_ids == heads.greedy(Dense(tiny_folder), PROMPTS[0], 8)[49:]
 
 
+def test_a_scatter_needs_nothing_more_from_the_host(tiered, monkeypatch):
+    """Its list of pages would queue on the link behind every block that is still to come."""
+    paging, lists = tiered._engine.runner.paging, []
+    scatter = paging._scatter
+    monkeypatch.setattr(paging, "_scatter", lambda *given: lists.append(given[-1]) or scatter(*given))
+    there_and_back(tiered, greedy(1), [*PROMPTS[0][1:], 7])
+    assert len(lists) > 1 and all(isinstance(pages, jax.Array) for pages in lists)
+
+
 def test_preempted_requests_come_back(tiered, tiny_llm):
     prompts, params = [prompt[:20] for prompt in PROMPTS[4:]] + [[9] * 20], greedy(40, logprobs=0, ignore_eos=True)
     loaded = tiered._engine.stats().loaded_pages

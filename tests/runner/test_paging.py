@@ -42,9 +42,10 @@ def test_the_named_pages_arrive_and_no_other_changes():
     block = sender.read(np.array([5, 0, 2]))
     assert block.arrays[0].sharding.memory_kind == "pinned_host"
     assert sender.form == (("float8_e4m3fn", 32), ("int32", 2), ("bfloat16", 6), ("bool", 1))
-    sender.write([sender.stage(receiver.read(np.arange(4)))], np.array([5, 0, 2]))  # too late to change the block
+    pages = np.array([5, 0, 2])
+    sender.write(sender.stage([receiver.read(np.arange(4))], [pages]), pages)  # too late to change the block
     halves = [receiver.block([array[part] for array in block.numpy()]) for part in (slice(2), slice(2, 3))]
-    receiver.write(list(map(receiver.stage, halves)), np.array([1, -1, -1, -1, 4]))
+    receiver.write(receiver.stage(halves, [pages]), np.array([1, -1, -1, -1, 4]))  # not where they were expected
     for found, ours, theirs in zip([*receiver.forward.travelling, receiver.forward.notes], wanted, sent, strict=True):
         ours[[1, 4]] = theirs[[5, 2]]
         assert np.asarray(found).tobytes() == ours.tobytes()
