@@ -33,7 +33,7 @@ class Ledger:
         self, transition: Callable[[State, *Ts], tuple[State, A, B]], *arguments: *Ts
     ) -> tuple[A, B]: ...
 
-    def apply(self, transition: Callable[..., Any], *arguments: Any) -> Any:
+    def apply(self, transition: Callable[..., Any], *arguments: Any) -> Any:  # type: ignore[misc]
         """Gives what the transition gives beside the state. No argument may be an iterator."""
         if self.recorder is None:
             result = transition(self._state, *arguments)

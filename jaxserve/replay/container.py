@@ -12,6 +12,7 @@ from jaxserve.errors import InvalidInputError
 from jaxserve.replay.schema import VERSION, Recording
 
 MOST_BYTES = 256 << 20  # of the body, both packed and unpacked
+_FREE_BYTES, _MOST_RATIO = 1 << 20, 32
 SIGNATURE = b"jaxserve replay\n"
 _HEAD = struct.Struct("<16sIQ")
 _BODY = _HEAD.size + hashlib.sha256().digest_size
@@ -20,7 +21,8 @@ _BODY = _HEAD.size + hashlib.sha256().digest_size
 def pack(recording: Recording) -> bytes:
     if len(body := msgspec.msgpack.encode(recording)) > MOST_BYTES:
         raise InvalidInputError(f"the recording would be larger than {MOST_BYTES} bytes: lower replay_steps")
-    return seal(zlib.compress(body, 3))
+    packed = zlib.compress(body, 3)
+    return seal(packed if len(body) <= _most_unpacked(len(packed)) else zlib.compress(body, 0))
 
 
 def seal(body: bytes, version: int = VERSION) -> bytes:
@@ -45,12 +47,17 @@ def unpack(content: bytes, source: str) -> Recording:
     if hashlib.sha256(content[: _HEAD.size] + body).digest() != content[_HEAD.size : _BODY]:
         raise InvalidInputError(f"{source} is damaged: its checksum does not match")
     try:
-        inflater = zlib.decompressobj()
-        if len(plain := inflater.decompress(body, MOST_BYTES + 1)) > MOST_BYTES:
-            raise InvalidInputError(f"{source} holds more than {MOST_BYTES} bytes, the limit of a recording")
+        most = _most_unpacked(size)
+        if len(plain := zlib.decompressobj().decompress(body, most + 1)) > most:
+            raise InvalidInputError(f"{source} holds more than {most} bytes, the limit for a recording of its size")
         return msgspec.msgpack.decode(plain, type=Recording)
     except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidInputError(f"{source} is damaged: {str(error)!r:.200}") from None
+
+
+def _most_unpacked(size: int) -> int:
+    """So that a small file cannot take much memory."""
+    return min(_FREE_BYTES + _MOST_RATIO * size, MOST_BYTES)
 
 
 def _size(content: bytes, source: str) -> int:

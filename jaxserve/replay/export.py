@@ -30,10 +30,13 @@ def recording(capture: Capture, cause: str, *, tokens: bool = False) -> schema.R
     steps: list[schema.Step] = []
     last_plan = None
     for entry in capture.entries:
-        time.sleep(0)  # lets the step thread have the interpreter
+        if cause == "signal":
+            time.sleep(0)  # lets the step thread have the interpreter
         arguments = entry.arguments
         if entry.transition is step.submit_any:
             arguments = ([asked.request() for asked in arguments[0]],)
+        elif entry.transition is step.commit_scored:
+            arguments = *arguments[:2], {}, (), arguments[4]
         elif entry.transition is lookahead.extend:
             arguments = last_plan, *arguments
         state, record = _again(state, entry, arguments, mask)

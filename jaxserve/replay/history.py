@@ -4,7 +4,6 @@ This runs in every step, so it keeps references and encodes nothing. It only let
 nothing: media's arrays, grammars, logits, and a prompt's list of Python integers.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -110,7 +109,6 @@ class Entry:
     arguments: tuple[Any, ...]
     plan: Plan | None = None  # that it gave
     error: str | None = None  # the type of what it raised. A message might quote a prompt
-    ended: bool = False  # with a result or an error; not if it hangs
 
 
 @dataclass(slots=True)
@@ -138,6 +136,7 @@ class History:
         self._steps_each, self._bytes_each = most_steps // self._count, most_bytes // _STRETCHES
         self._most_bytes, self._full_at = most_bytes, 0
         self._held: dict[str, Held] = {}
+        self._in_flight: dict[int, Plan] = {}  # the lean forms of those that have one
         self._stretches = deque[Stretch]()
         self._begin_stretch(state)
 
@@ -145,52 +144,53 @@ class History:
     def nbytes(self) -> int:
         return sum(stretch.nbytes for stretch in self._stretches)
 
-    def open(self, state: State, transition: Transition, arguments: tuple[Any, ...]) -> Entry:
-        """Before the transition is applied to `state`."""
-        stretch, size = self._stretch, _ENTRY_BYTES
-        is_full = stretch.nbytes >= self._full_at or (
-            transition is policy.schedule and stretch.steps >= self._steps_each
-        )
+    def add(self, before: State, after: State, entry: Entry) -> None:
+        """It replaces the entry's arguments and plan with lean ones. If the transition raised, `after` is `before`."""
+        stretch, transition, size = self._stretch, entry.transition, _ENTRY_BYTES
+        is_step = transition is policy.schedule
+        is_full = stretch.nbytes >= self._full_at or (is_step and stretch.steps >= self._steps_each)
         if is_full and transition is not lookahead.extend:  # which stays with the plan that it extends
-            stretch = self._begin_stretch(state)
-        if transition is policy.schedule:
+            stretch = self._begin_stretch(before)
+        if is_step:
             stretch.steps += 1
         elif transition is step.commit_scored:
-            plan, tokens, _, _, verified = arguments
-            arguments = _lean_plan(plan), np.array(tokens, TOKEN), {}, (), verified  # `tokens` may view the device's
+            plan, tokens, _, _, verified = entry.arguments
+            lean = self._in_flight.pop(plan.number, None) or _lean_plan(plan)
+            entry.arguments = lean, np.array(tokens, TOKEN), None, None, verified  # `tokens` may view the device's
             size += len(tokens) * (20 if verified else 4)
         elif transition is lookahead.extend:
-            arguments = (arguments[1],)  # the plan is the last one made
-            size += 17 * len(arguments[0].drafts)
-        elif transition is step.submit_any:
-            arguments = ([Asked.of(request) for request in arguments[0]],)
-            size += sum(asked.nbytes for asked in arguments[0])
-            self._let_go(asked.request_id for asked in arguments[0])
+            entry.arguments = entry.arguments[1:]
+            size += 17 * len(entry.arguments[0].drafts)
         else:
-            arguments = tuple(list(each) if isinstance(each, list) else each for each in arguments)
-            size += sum(len(each) * (100 if isinstance(each, list) else 1) for each in arguments if _is_sized(each))
-            if transition is step.abort:
-                self._let_go(arguments[0])
-            elif transition is hold:
-                self._held.update((held.request_id, held) for held in arguments[0])
-        entry = Entry(time.monotonic(), transition, arguments)
+            size += self._keep_news(entry, after)
+        if (plan := entry.plan) is not None:
+            if plan.admitted or plan.encodes:
+                entry.plan = self._in_flight[plan.number] = _lean_plan(plan)
+            size += _PLAN_BYTES + 25 * len(plan.rows) + plan.tokens.nbytes + plan.new_pages.nbytes
         stretch.entries.append(entry)
         stretch.nbytes += size
-        return entry
-
-    def planned(self, entry: Entry, plan: Plan) -> None:
-        entry.plan = _lean_plan(plan)
-        self._stretch.nbytes += _PLAN_BYTES + 25 * len(plan.rows) + plan.tokens.nbytes + plan.new_pages.nbytes
-
-    def discard(self) -> None:
-        """The last entry, whose transition has changed nothing."""
-        self._stretch.entries.pop()
-        self._stretch.nbytes -= _ENTRY_BYTES
 
     def capture(self) -> Capture:
         stretches = tuple(self._stretches)  # each of these copies is one step of the interpreter
         entries = [entry for stretch in stretches for entry in stretch.entries.copy()]
-        return Capture(stretches[0].state, stretches[0].held, [entry for entry in entries if entry.ended])
+        return Capture(stretches[0].state, stretches[0].held, entries)
+
+    def _keep_news(self, entry: Entry, after: State) -> int:
+        """For the transitions that do not come with each step. Gives the size of what it keeps."""
+        if entry.transition is step.submit_any:
+            [requests] = entry.arguments
+            jobs = [None if entry.error else after.waiting.find(request.request_id) for request in requests]
+            asked = [Asked.of(each, job.prompt if job else None) for each, job in zip(requests, jobs, strict=True)]
+            self._let_go(each.request_id for each in asked)
+            entry.arguments = (asked,)
+            return sum(each.nbytes for each in asked)
+        arguments = entry.arguments = tuple(each.copy() if isinstance(each, list) else each for each in entry.arguments)
+        if entry.transition is step.abort:
+            self._let_go(arguments[0])
+        elif entry.transition is hold:
+            self._held.update((held.request_id, held) for held in arguments[0])
+            return sum(_REQUEST_BYTES + len(held.label or "") for held in arguments[0])
+        return sum(len(each) * (100 if isinstance(each, list) else 1) for each in arguments if _is_sized(each))
 
     def _let_go(self, request_ids: Iterable[str]) -> None:
         for name in request_ids if self._held else ():

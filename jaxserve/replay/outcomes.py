@@ -73,7 +73,8 @@ def why(reasons: Reasons, before: State, after: State, number: Number) -> schema
     if not (reasons.waits or after.num_waiting):
         return None
     short = {_RESOURCES.get(reason, reason) for reason in (reasons.rest, *(wait.reason for wait in reasons.waits))}
-    holdings = {resource: _holdings(before if reasons.preempted else after, resource) for resource in sorted(short)}
+    state = before if reasons.preempted else after
+    holdings = {resource: _holdings(state, resource) for resource in sorted(short)}
     return schema.Why(
         waits=tuple(
             (number(name), reason, None if other is None else number(other))
@@ -81,6 +82,7 @@ def why(reasons: Reasons, before: State, after: State, number: Number) -> schema
         ),
         rest=reasons.rest,
         blocker=None if reasons.blocker is None else number(reasons.blocker),
+        free_pages=state.num_free_pages,
         holders={
             resource: tuple((number(name), count) for name, count in held.most_common(MOST_HOLDERS))
             for resource, held in holdings.items()

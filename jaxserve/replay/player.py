@@ -60,8 +60,7 @@ class Player:
         invariants.check_state(after)
         if others and isinstance(plan := others[0], Plan):
             invariants.check_plan(plan, after.limits)
-            if plan.num_tokens:
-                self._plans[plan.number] = plan
+            self._plans[plan.number] = plan
             numbers = range(plan.number - _MOST_IN_FLIGHT + 1, plan.number + 1)
             invariants.check_writes(after, filter(None, map(self._plans.get, numbers)))
         outcome = outcomes.outcome(given, before, after, tuple(others), int)
@@ -119,7 +118,7 @@ def differences(recorded: msgspec.Struct, replayed: msgspec.Struct) -> list[tupl
     for name in recorded.__struct_fields__:
         old, new = getattr(recorded, name), getattr(replayed, name)
         if isinstance(old, schema.Plan) and isinstance(new, schema.Plan):
-            found += [(f"plan.{inner}", *values) for inner, *values in differences(old, new)]
+            found += [(f"plan.{inner}", was, now) for inner, was, now in differences(old, new)]
         elif old != new:
             found.append((name, old, new))
     return found

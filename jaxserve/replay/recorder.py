@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxserve.config import EngineOptions
 from jaxserve.replay import container, export, folder
-from jaxserve.replay.history import Capture, History, Transition, hold
+from jaxserve.replay.history import Capture, Entry, History, Transition, hold
 from jaxserve.scheduler import Plan, State, schedule
 
 logger = logging.getLogger("jaxserve")
@@ -30,20 +30,17 @@ class Recorder:
         self._onset: Capture | None = None  # of what may be a stall
 
     def apply(self, state: State, transition: Transition, arguments: tuple[Any, ...]) -> Any:
-        history = self.history
-        entry = history.open(state, transition, arguments)
+        entry = Entry(time.monotonic(), transition, arguments)
         try:
             result = transition(state, *arguments)
         except Exception as error:
-            entry.error, entry.ended = type(error).__name__, True
+            entry.error = type(error).__name__
+            self.history.add(state, state, entry)
             raise
         after, outcome = result[:2] if isinstance(result, tuple) else (result, None)
-        if after is state and transition is not hold:
-            history.discard()
-            return result
-        if isinstance(outcome, Plan):
-            history.planned(entry, outcome)
-        entry.ended = True
+        if after is not state or transition is hold:
+            entry.plan = outcome if isinstance(outcome, Plan) else None
+            self.history.add(state, after, entry)
         if transition is schedule and (self._idle_steps or not outcome.num_tokens):
             self._watch(stuck=not outcome.num_tokens and bool(after.num_waiting or after.num_running))
         return result

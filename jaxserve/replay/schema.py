@@ -312,6 +312,7 @@ class Why(Record, frozen=True):
     waits: tuple[tuple[int, Word, int | None], ...] = ()  # name, reason, and whom it waits for
     rest: Word | None = None  # for the others in the queue
     blocker: int | None = None
+    free_pages: Count = 0  # this and the next are from before the plan if it preempts, and else from after it
     # For each of pages, rows, adapter_slot and encoder_pages that was short: the largest holders, and their shares.
     holders: dict[Word, tuple[tuple[int, int], ...]] = {}
 

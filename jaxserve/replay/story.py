@@ -115,7 +115,7 @@ def _holders(lives: Lives, place: int, reason: str) -> Iterator[str]:
     step, (resource, unit) = lives.recording.steps[place], _HOLDERS.get(reason, ("", ""))
     if step.why and (holders := step.why.holders.get(resource)):
         listed = ", ".join(f"{lives.client_id(name)!r} {count}" for name, count in holders)
-        free = f"{step.outcome.free_pages} of {lives.recording.limits.num_pages} were free; " * (resource == "pages")
+        free = f"{step.why.free_pages} of {lives.recording.limits.num_pages} were free; " * (resource == "pages")
         yield f"{_INDENT}    at {lives.time(place):.3f} s: {free}most {unit} were held by {listed}"
 
 

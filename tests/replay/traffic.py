@@ -64,7 +64,7 @@ class Loop:
 
     def recording(self, tokens=False):
         """Through the file's encoding."""
-        made = export.recording(self.ledger.recorder.history.capture(), "signal", tokens=tokens)
+        made = export.recording(self.ledger.recorder.history.capture(), "crash", tokens=tokens)
         return container.unpack(container.pack(made), "the file")
 
 
