@@ -46,7 +46,7 @@ class Chooser:
         if masks is not None and logits is not None:
             allowed = sampler.mask(logits, masks)
 
-        step = None if plain.all() else self._pipeline_step(launched, rows, masks)
+        step = None if plain.all() else self._pipeline_step(launched, rows, positions, masks)
         chosen: list[Chosen] = []
         tokens = verdict = None
         for due in forest.rounds() if forest else (np.True_,):
@@ -76,9 +76,9 @@ class Chooser:
         drafts = self._speculator.drafts_of(forest)
         return self._guides.masks(size, rows.tolist(), forest.nodes.parents.tolist(), drafts.tolist())
 
-    def _pipeline_step(self, launched: Launched, rows: Rows, masks: Masks | None) -> Step:
+    def _pipeline_step(self, launched: Launched, rows: Rows, positions: Rows, masks: Masks | None) -> Step:
         plan, forest = launched.plan, launched.forest
         previous = plan.tokens[np.cumsum(plan.counts) - 1][plan.samples]
         if not forest:
-            return Step(rows, previous, masks, {})
-        return Step(rows, previous[forest.owners], masks, self._speculator.given_guesses(forest))
+            return Step(rows, positions, previous, masks, {})
+        return Step(rows, positions, previous[forest.owners], masks, self._speculator.given_guesses(forest))

@@ -1,5 +1,6 @@
 """The sampler of the rows that use a rare setting. It works in slices of one size, so it has few programs."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -28,11 +29,14 @@ from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Sampled
 type Packed = Int32[Any, "entries WIDTH"]
 type Mask = UInt32[Any, "entries words"]  # bit t % 32 of word t // 32 allows token t
 
+_WIDTHS = (4096, 32768)  # tokens that are read of short texts, in place of all of max_model_len
+
 
 class Step(NamedTuple):
     """What the host knows of each of a step's samples."""
 
     rows: Int[np.ndarray, " samples"]
+    positions: Int[np.ndarray, " samples"]  # as planned: the device adds the drafts that come before it
     previous: Int[np.ndarray, " samples"]  # its row's last token
     masks: Mask | None
     guesses: Mapping[int, Guesses]  # by place, for one sample each: the drafts that came with their logits
@@ -103,8 +107,10 @@ class Pipeline:
         max_rows: int,
         vocab_size: int,
         size: int,
+        one_width: bool,
     ) -> None:
-        self.size = size
+        """With `one_width`, the same program serves a row whatever the lengths of the others."""
+        self.size, self._one_width = size, one_width or bool(processors)  # which are promised a fixed size
         self.params: dict[int, SamplingParams] = {}  # of the rows that it samples, until they are reused
         self.seeds: dict[int, int] = {}  # of the same rows
         self._head, self._sampler, self._names, self._max_rows = head, sampler, list(processors), max_rows
@@ -158,7 +164,11 @@ class Pipeline:
             )
             params = [self.params[row] for row in rows[part].tolist()]
             mask = None if step.masks is None else step.masks[np.resize(part, self.size)]
-            arguments = packed, stages, forward, samples, mask, step.guesses.get(part[0])
+            # Drafts are samples, so this step and the one in flight each have fewer than max_rows.
+            longest = step.positions[part].max() + 2 * self._max_rows
+            *narrow, whole = self._widths(forward)
+            width = next((pages for pages in narrow if pages * forward.history.shape[1] >= longest), whole)
+            arguments = packed, stages, width, forward, samples, mask, step.guesses.get(part[0])
             slices.append(self._run_slice(part.tolist(), params, *arguments))
         return slices
 
@@ -170,11 +180,18 @@ class Pipeline:
         return packed, Stage(int(np.bitwise_or.reduce(self._stages[rows], initial=0)))
 
     def distribution(
-        self, raw: Logits, packed: Packed, stages: Stage, forward: Forward, samples: Samples, mask: Mask | None
+        self,
+        raw: Logits,
+        packed: Packed,
+        stages: Stage,
+        width: int,
+        forward: Forward,
+        samples: Samples,
+        mask: Mask | None,
     ) -> Distribution:
         """Also adds each row's last token to its history, so a row's positions must come in turn."""
         arguments = self._constrain_arguments(raw, packed, forward, samples, self._no_mask if mask is None else mask)
-        forward.history, logits, context = self._constrain(None, *arguments)
+        forward.history, logits, context = self._constrain(width, *arguments)
         if Stage.NARROW in stages:
             logits = self._narrow(None, logits, packed, context)
         if Stage.TAIL_FREE in stages:
@@ -195,8 +212,9 @@ class Pipeline:
         nothing = np.zeros(0, np.int32)
         self._upload(forward, self._max_rows, nothing, entries.row_words(SamplingParams()))
         packed, _ = self.pack(nothing, nothing)
-        for guess in self._guess_kinds():
-            jax.block_until_ready(self._run_slice([], [], packed, ~Stage(0), forward, samples, None, guess).tokens)
+        for guess, width in itertools.product(self._guess_kinds(), self._widths(forward)):
+            chosen = self._run_slice([], [], packed, ~Stage(0), width, forward, samples, None, guess)
+            jax.block_until_ready(chosen.tokens)
 
     def calls(self, forward: Forward) -> Iterator[Call]:
         shape: Any = jax.ShapeDtypeStruct
@@ -205,11 +223,9 @@ class Pipeline:
         each, column = shape((self.size,), jnp.int32), shape((self.size, 1), jnp.float32)
         context = Context(each, each, shape((self.size,), bool), column, column)
         distribution = Distribution(logits, logits, logits, context)
-        yield Call(
-            self._constrain,
-            None,
-            self._constrain_arguments(logits, packed, forward, Samples(last, last), self._no_mask),
-        )
+        arguments = self._constrain_arguments(logits, packed, forward, Samples(last, last), self._no_mask)
+        for width in self._widths(forward):
+            yield Call(self._constrain, width, arguments)
         yield Call(self._narrow, None, (logits, packed, context))
         yield Call(self._tail_free, None, (logits, packed))
         yield Call(self._reshape, None, (logits, packed, context))
@@ -218,6 +234,12 @@ class Pipeline:
             yield Call(self._choose, guess is not None, (distribution, packed, last, self._mu, guess))
         words = entries.row_words(SamplingParams())
         yield Call(self._remember, None, self._upload_arguments(forward, 0, np.zeros(0, np.int32), words))
+
+    def _widths(self, forward: Forward) -> list[int]:
+        """In pages, from the narrowest to a whole row."""
+        whole, size = forward.table.shape[1], forward.history.shape[1]
+        narrow = () if self._one_width else (-(-tokens // size) for tokens in _WIDTHS)
+        return [*(pages for pages in narrow if 2 * pages <= whole), whole]
 
     def _guess_kinds(self) -> tuple[None, Any]:
         return None, Guesses(*jax.device_put((np.zeros(1, np.int32), np.zeros((1, self._vocab_size), np.float32))))
@@ -228,13 +250,14 @@ class Pipeline:
         params: list[SamplingParams],
         packed: Packed,
         stages: Stage,
+        width: int,
         forward: Forward,
         samples: Samples,
         mask: Mask | None,
         guess: Guesses | None,
     ) -> Chosen:
         raw, packed = self._head.logits(forward.hidden, packed[:, SAMPLE].copy()), jax.device_put(packed)
-        distribution = self.distribution(raw, packed, stages, forward, samples, mask)
+        distribution = self.distribution(raw, packed, stages, width, forward, samples, mask)
         offers = self._offer(None, distribution, packed) if Stage.OFFER in stages else None
         tokens, scores, mu = self.choose(packed, distribution, guess)
         for array in (tokens, mu, *(offers or ())):
@@ -279,7 +302,7 @@ def _remember(
 
 
 def _constrain(
-    _: None,
+    width: int,
     raw: Logits,
     history: Int32[Array, "pages page_size"],
     state: _Rows,
@@ -289,7 +312,7 @@ def _constrain(
     *,
     processors: tuple[Processor, ...],
 ) -> tuple[Array, Logits, Context]:
-    """Every bias, penalty and ban, and the temperature."""
+    """Every bias, penalty and ban, and the temperature. No text may have more than `width` pages."""
     entry, max_rows, (num_pages, page_size) = Entries(packed), len(state.table), history.shape
     sample = entry.sample[:, 0]
     rows = samples.rows.at[sample].get(mode="fill", fill_value=0) - (max_rows + 1)  # as `claim` left them
@@ -300,7 +323,7 @@ def _constrain(
     page = jnp.where(length > entry.uploaded, jnp.take_along_axis(pages, place, axis=1, mode="clip"), num_pages)
     previous = jnp.where(entry.previous == IN_FLIGHT, state.last[rows, None], entry.previous)
     history = history.at[page, offset].set(previous, mode="drop")
-    tokens = history[pages].reshape(len(rows), -1)
+    tokens = history[pages[:, :width]].reshape(len(rows), -1)
     text = Text(jnp.where(jnp.arange(tokens.shape[1]) < length, tokens, -1), length)
 
     marks = state.marks[rows]

@@ -87,7 +87,9 @@ class Runner:
         sources = (options.logits_processors or {}) | getattr(model, "logits_processors", {})
         checks.items("logits_processors, with the model's own,", sources, MAX_PROCESSORS)
         processors = self.processors = load_processors(sources, model.config.vocab_size)
-        self._pipeline = Pipeline(self._head, self._store, self._sampler, processors, **sizes)
+        self._pipeline = Pipeline(
+            self._head, self._store, self._sampler, processors, **sizes, one_width=options.deterministic
+        )
         self._scorer = PromptScorer(self._head, max_rows=max_rows, size=positions)
         self.guides, proposer = Guides(model.config.vocab_size, eos_token_ids), None
         if config:
