@@ -1,7 +1,8 @@
 """Runs large jobs at a tenth of their size and at all of it, and prints the CPU time and peak memory for each unit.
 
 The model is tiny, and its attention reads only the last 64 keys, so any growth is the engine's own. The library still
-keeps every page. Needs Linux and no GPU. Exits with 1 if a unit of the large job takes over twice the CPU time.
+keeps every page. The protocols' outputs come from the tests' mock engine. Needs Linux and no GPU. Exits with 1 if a
+unit of the large job takes over twice the CPU time.
 
     JAX_PLATFORMS=cpu python benchmarks/scale.py
 """
@@ -13,6 +14,7 @@ import ctypes
 import gc
 import itertools
 import json
+import os
 import random
 import re
 import resource
@@ -43,7 +45,9 @@ CONFIG |= {"num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embed
 OPTIONS = {"load_format": "dummy", "dtype": "float32", "max_attention_window_size": 64, "max_num_seqs": ROWS}
 OPTIONS |= {"max_model_len": 2**17, "kv_cache_tokens": 2**18, "max_num_batched_tokens": 256}
 STOPS = [start + "§§§§" for start in ("e", " ", "1", "t")]  # which often begin, and never end
+TEASE = "the§§ 1§§§ e§ and a word"  # the mock engine repeats its prompt
 PROTOCOLS = ("completions", "chat", "tgi", "triton", "grpc")
+PARTS = ("library", "server", "outputs")
 
 type Job = Callable[[int], Callable[[], object]]  # prepares what is timed, for that many units
 
@@ -171,40 +175,39 @@ class Caller:
     async def prompt(self, count: int) -> None:
         await self.post("/v1/completions", prompt=text(count), max_tokens=1, echo=True, logprobs=1)
 
-    async def outputs(self, protocols: list[str], stream: bool, count: int) -> None:
-        await asyncio.gather(*(self.output(protocol, stream, count) for protocol in protocols))
-
     async def output(self, protocol: str, stream: bool, count: int) -> None:
         asked: dict[str, Any] = {"max_tokens": count, "stop": STOPS}
         suffix = "_stream" * stream
         if protocol == "grpc":
-            ask = pb.GenerateRequest(prompt="a", sampling_params=asked | {"logprobs": 2})
+            ask = pb.GenerateRequest(prompt=TEASE, sampling_params=asked | {"logprobs": 2})
             parts = (
                 [part async for part in self.stub.GenerateStream(ask)] if stream else [await self.stub.Generate(ask)]
             )
             reply = parts[-1].outputs[0].finish_reason.encode().join([b'"', b'"'])
         elif protocol == "completions":
-            reply = await self.post("/v1/completions", prompt="a", logprobs=2, stream=stream, **asked)
+            reply = await self.post("/v1/completions", prompt=TEASE, logprobs=2, stream=stream, **asked)
         elif protocol == "chat":
-            asked |= {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 2}
+            asked |= {"messages": [{"role": "user", "content": TEASE}], "logprobs": True, "top_logprobs": 2}
             reply = await self.post("/v1/chat/completions", stream=stream, **asked)
         elif protocol == "tgi":
             parameters = {"max_new_tokens": count, "stop": STOPS, "do_sample": True, "details": True, "top_n_tokens": 2}
-            reply = await self.post(f"/generate{suffix}", inputs="a", parameters=parameters)
+            reply = await self.post(f"/generate{suffix}", inputs=TEASE, parameters=parameters)
         else:
             asked = {"max_tokens": count, "stop_words": STOPS, "top_k": 100, "return_log_probs": True, "stream": stream}
-            reply = await self.post(f"/v2/models/ensemble/generate{suffix}", text_input="a", **asked)
+            reply = await self.post(f"/v2/models/ensemble/generate{suffix}", text_input=TEASE, **asked)
         if b'"length"' not in reply and not (protocol == "triton" and len(reply) > 4 * count):
             raise RuntimeError(f"{protocol} ended early: {reply[-500:]!r}")
 
 
 @contextlib.contextmanager
-def started(folder: str) -> Iterator[tuple[str, str, dict[str, psutil.Process]]]:
+def started(folder: str, mock_engine: bool) -> Iterator[tuple[str, str, dict[str, psutil.Process]]]:
     """The server's HTTP and gRPC addresses, and its processes."""
     options = OPTIONS | {"max_queued_requests": 2 * QUEUED, "api_server_count": 1, "port": 0, "grpc_port": 0}
     options |= {"metrics_port": 0, "chat_template": "{{ messages[0].content }}"}
     command = [sys.executable, "-m", "jaxserve", "serve", folder, *(f"--{key}={to}" for key, to in options.items())]
-    with (path := Path(folder, "log")).open("w") as file, subprocess.Popen(command, stderr=file) as server:
+    root, path = Path(__file__).resolve().parents[1], Path(folder, "log")
+    variables = os.environ | ({"PYTHONPATH": f"{root / 'tests/server/site'}:{root}"} if mock_engine else {})
+    with path.open("w") as file, subprocess.Popen(command, stderr=file, env=variables) as server:
         try:
             while "Ready after" not in (log := path.read_text()):
                 if server.poll() is not None:
@@ -213,38 +216,34 @@ def started(folder: str) -> Iterator[tuple[str, str, dict[str, psutil.Process]]]
             children = psutil.Process(server.pid).children()
             engine, front = ([one for one in children if name in str(one.cmdline())] for name in ("engine_", "front_"))
             url, address = (re.findall(each, log)[0] for each in (r"HTTP on ([^\s,]+)", r"gRPC (?:at|on) (\S+)"))
-            yield url, address, {"engine": engine[0], "front end": front[0]}
+            yield url, address, ({} if mock_engine else {"engine": engine[0]}) | {"front end": front[0]}
         finally:
             server.terminate()
 
 
-def served(table: Table, folder: str, protocols: list[str]) -> None:
+def served(table: Table, folder: str, jobs: list[tuple[Any, ...]], *, mock_engine: bool) -> None:
+    """A job is a title, a size, and a method of `Caller` with its arguments."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with started(folder) as (url, address, processes), asyncio.Runner() as runner:
+    with started(folder, mock_engine) as (url, address, processes):
 
         async def call(work: Callable[..., Any], *args: Any) -> None:
-            limitless: dict[str, Any] = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
+            http = aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
             options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-            async with (
-                aiohttp.ClientSession(url, **limitless) as http,
-                grpc.aio.insecure_channel(address, options) as rpc,
-            ):
+            async with http, grpc.aio.insecure_channel(address, options) as rpc:
                 await work(Caller(http, InferenceStub(rpc)), *args)
 
-        def add(title: str, size: int, *work: Any) -> None:
-            table.add(title, size, lambda count: lambda: runner.run(call(*work, count)), processes)
+        def job(work: list[Any], count: int) -> Callable[[], None]:
+            return lambda: runner.run(call(*work, count))
 
-        add("Served: queued, with metrics; half cancelled", QUEUED, Caller.queue)
-        add("Served: prompt, echoed with logprobs", PROMPT, Caller.prompt)
-        for stream, how in enumerate(("whole", "streamed")):
-            add(f"Served: output, {how}, in {len(protocols)} APIs", OUTPUT, Caller.outputs, protocols, bool(stream))
+        with asyncio.Runner() as runner:
+            for title, size, *work in jobs:
+                table.add(title, size, partial(job, work), processes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=["library", "server"], default=["library", "server"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--only", default="", help="a pattern for the jobs' titles")
-    parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=PROTOCOLS, help="that run side by side")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "config.json")).write_text(json.dumps(CONFIG | {"eos_token_id": 0}))
@@ -254,7 +253,13 @@ def main() -> None:
         if "library" in args.parts:
             library(table, folder)
         if "server" in args.parts:
-            served(table, folder, args.protocols)
+            queue = "Served: queued, with metrics; half cancelled", QUEUED, Caller.queue
+            prompt = "Served: prompt, echoed with logprobs", PROMPT, Caller.prompt
+            served(table, folder, [queue, prompt], mock_engine=False)
+        if "outputs" in args.parts:
+            kinds = itertools.product(PROTOCOLS, {"whole": False, "streamed": True}.items())
+            jobs = [(f"Output, {api}, {how}", OUTPUT, Caller.output, api, stream) for api, (how, stream) in kinds]
+            served(table, folder, jobs, mock_engine=True)
     sys.exit(not table.sound)
 
 
