@@ -15,7 +15,8 @@ from tests.shard.router import Shard
 def test_a_fault_in_a_step(model, fault, status, words):
     flags = "--max-num-seqs=1", "--kv-cache-tokens=256", "--step-timeout=2"
     with Shard(model, *flags, FAKE_FAULT=fault, JAX_PLATFORMS="cpu", **QUICK_COMPILES) as shard:
-        shard.warm_up(1, 8, 1, max_total_tokens=64)  # it compiles for longer than the limit
+        if fault == "exhaust":  # until then it has no cache to lose
+            shard.warm_up(1, 8, 1, max_total_tokens=64)  # it compiles for longer than the limit
         with pytest.raises(grpc.RpcError) as caught:
             shard.call("Decode")
         assert caught.value.code().name != "DEADLINE_EXCEEDED"
