@@ -91,7 +91,7 @@ class SlicedChooser(Chooser):
         masks = self._masks(launched, len(rows), rows) if self._guides.any_of(rows) else None
         chosen: list[Any] = []
         if not plain.all():
-            step = self._pipeline_step(launched, rows, masks)
+            step = self._pipeline_step(launched, rows, positions, masks)
             chosen += self._pipeline.run(step, (~plain).nonzero()[0], forward, samples)
         places, size = plain.nonzero()[0], self._size
         for part in (places[start : start + size] for start in range(0, len(places), size)):
