@@ -36,6 +36,8 @@ def serves(model: "Llama", implementation: str, tokens: int) -> bool:
 
 def _lacks(model: "Llama") -> str | None:
     """What the model has, and the kernel does not."""
+    if (encoder := getattr(model, "encoder_info", None)) and encoder.cross:
+        return "cross-attention"
     if model.sharded:
         return "all-reduce between shards"
     if model.config.rope.dim < model.config.head_dim:
