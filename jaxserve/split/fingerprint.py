@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, UInt32
 
+from jaxserve import __version__
 from jaxserve.config import EngineInfo
 from jaxserve.runner.step import Runner
 
@@ -31,6 +32,16 @@ def fingerprint(runner: Runner, info: EngineInfo) -> dict[str, str]:
         "checksum of the weights": _checksum([array for weights in runner.weights for array in weights.arrays]),
         "page layout": runner.paging.form,
     }
+    if info.deterministic:  # the load decides which server computes a page, so both must give it the same bits
+        device = jax.local_devices()[0]
+        parts |= {
+            "device": (info.device, getattr(device, "core_count", None)),
+            "attention_backend": info.attention,
+            "max_loras": info.max_loras,
+            "max_lora_rank": info.max_lora_rank,
+            "version of jaxserve": __version__,
+            "version of JAX": (jax.__version__, device.client.platform_version),
+        }
     return {name: str(value) for name, value in parts.items()}
 
 

@@ -7,18 +7,24 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM, SamplingParams
+from jaxserve.config import EngineOptions
+from jaxserve.engine.start import _Outline
 from jaxserve.errors import InvalidInputError
 from jaxserve.kernels import tiling
 from jaxserve.models import fused, load_model, make_cache
+from jaxserve.parallel import mesh as meshes
 from jaxserve.runner import pieces
 from jaxserve.runner.batch import Layout
 from jaxserve.runner.forward import Weights
-from tests.checkpoints import write_tiny_llama
-from tests.engine.conftest import preempting
+from tests.checkpoints import WORDS, write_tiny_llama
+from tests.engine.conftest import flatten, preempting
 from tests.models.dense import dense_logits
 from tests.models.stepping import relative_error
 from tests.references import adapters, vision
 from tests.seq2seq import checkpoints as seq2seq
+from tests.server.harness import QUICK_COMPILES, Server, ask
+from tests.shard.router import EVERY_SAMPLER, Router, Shard, request
+from tests.split.nodes import Node, pair, write_secret
 from tests.vision_checkpoints import write_tiny_vision
 
 EXACT = {"dtype": "bfloat16", "deterministic": True}
@@ -95,13 +101,27 @@ def llm(tiny_folder):
 
 
 def test_batch_chunks_hits_and_preemption_change_no_bit_and_scoring_agrees(llm):
-    assert scores_equal(llm, check_any_batch(llm, *work(PLAIN)))
+    assert scores_equal(llm, check_any_batch(llm, *work([*PLAIN, {"no_repeat_ngram_size": 2}])))
 
 
 @pytest.mark.slow
 def test_nor_do_they_with_the_rare_settings(llm):
     results = check_any_batch(llm, *work(PLAIN + RARE, 18))
     assert scores_equal(llm, [results[4], results[6]])
+
+
+@pytest.mark.slow
+def test_nor_in_float16_with_a_processor_ranked_choices_and_the_other_filters(tiny_folder):
+    """Each row meets the stages that only its neighbours need."""
+    settings = [
+        {"logits_processors": {"flatten": 2.0}, "logprobs_mode": "processed_logprobs"},
+        {"best_of": 3, "n": 2, "min_p": 0.05, "min_tokens": 5},
+        {"skew": 0.5, "xtc_probability": 0.5, "smoothing_factor": 0.3, "logprobs_mode": "processed_logprobs"},
+        {"dynatemp_max": 1.5, "nsigma": 2.0, "logprobs_mode": "processed_logprobs"},
+        {"tfs": 0.9, "dry_multiplier": 0.8, "watermark": True},
+    ]
+    with LLM(tiny_folder, **EXACT | {"dtype": "float16"}, **CROWDED, logits_processors=[flatten]) as llm:
+        check_any_batch(llm, *work(settings, 10))
 
 
 def test_an_answer_is_the_same_on_the_pages_that_decoding_left(llm):
@@ -185,9 +205,11 @@ def test_an_adapter_in_any_slot(tmp_path, shards):
         assert scores_equal(llm, check_any_batch(llm, prompts, params, adapter=names * 3), adapter=names * 3)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("float32", marks=pytest.mark.slow), pytest.param("bfloat16", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("kind", ["images", "whisper80", "t5_gated"])
-def test_with_an_encoder(tmp_path, kind):
+def test_with_an_encoder(tmp_path, kind, dtype):
     if kind == "images":
         folder, prompts = write_tiny_vision(tmp_path), [vision.prompt_of(case) for case in vision.CASES] * 2
     elif kind == "whisper80":
@@ -200,7 +222,7 @@ def test_with_an_encoder(tmp_path, kind):
         folder, prompts = seq2seq.MODELS[kind](tmp_path), [list(range(3, 3 + size)) for size in (1, 9, 31, 5, 40, 17)]
     params = work(PLAIN[:2], 6)[1]
     with LLM(
-        folder, **EXACT | {"dtype": "float32"}, max_num_seqs=6, max_num_batched_tokens=1024, enable_prefix_caching=False
+        folder, **EXACT | {"dtype": dtype}, max_num_seqs=6, max_num_batched_tokens=1024, enable_prefix_caching=False
     ) as llm:
         assert [*map(bits, llm.generate(prompts, params))] == alone(llm, prompts, params)
 
@@ -245,6 +267,98 @@ def test_the_fused_pieces_lower_for_cuda_with_no_matmul_of_xlas(tiny_folder, mon
     for program, variant, arguments in calls:
         text = program.trace(variant, *arguments).lower(lowering_platforms=("cuda",)).as_text()
         assert text.count("@mosaic_gpu") == 4 and "dot_general" not in text
+
+
+def as_on_hopper(folder, monkeypatch, **options):
+    """A runner that has the shapes of its arrays, and an H100's attention."""
+    monkeypatch.setattr(pieces, "on_gpu", lambda: True)
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 256, "kv_cache_tokens": 2048}
+    runner = _Outline(EngineOptions(model=folder, **EXACT | limits | options), None).runner
+    runner.attach(dataclasses.replace(runner.forward.cache, implementation="hopper"), None, 64)
+    return runner
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_an_encoder_decoder_starts_on_hopper(tmp_path, monkeypatch, deterministic):
+    folder = seq2seq.write_t5(tmp_path)
+    forward = as_on_hopper(folder, monkeypatch, deterministic=deterministic).forward
+    assert forward.describe().startswith("layers in XLA, since the fused ones have no cross-attention")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("write", "options", "present", "absent"),
+    [
+        (seq2seq.write_t5, {}, "attention_unsplit", "attention_decode"),
+        (seq2seq.write_whisper, {}, "attention_unsplit", "attention_decode"),
+        (write_tiny_vision, {}, "attention_unsplit", "attention_decode"),
+        (write_tiny_llama, {"quantization": "fp8", "kv_cache_dtype": "fp8", "enable_lora": True}, "layer", "dot_gen"),
+    ],
+)
+def test_a_piece_lowers_for_hopper(tmp_path, monkeypatch, write, options, present, absent):
+    runner = as_on_hopper(write(tmp_path), monkeypatch, **options)
+    ((program, variant, arguments),) = runner.forward._step_calls([Layout(256, 4)], np.zeros(4, np.int32))
+    traced = program.trace(variant, *arguments)
+    assert present in str(traced.jaxpr) and absent not in str(traced.jaxpr)
+    assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_no_sum_across_shards_is_left_to_a_ring(tiny_folder, deterministic):
+    """A CPU's all-reduce has one order anyway, so no result shows this."""
+    with LLM(tiny_folder, **EXACT | {"deterministic": deterministic}, **ROOMY, tensor_parallel_size=2) as llm:
+        runner = llm._engine.runner
+        with meshes.using(runner.mesh):
+            ((program, variant, arguments),) = runner.forward._step_calls([Layout(8, 3)], runner._sampler.last)
+            assert ("all_reduce" in program.trace(variant, *arguments).lower().as_text()) != deterministic
+
+
+@pytest.mark.slow
+def test_a_server_compiles_nothing_once_it_is_ready(tiny_folder):
+    prompts, _ = work(PLAIN, 8)
+    settings = [*PLAIN, *RARE[:4]]
+    base = {"max_tokens": 8, "logprobs": 1, "prompt_logprobs": 0, "ignore_eos": True, "seed": 3}
+    requests = [ask(prompt, **base | its) for prompt, its in zip(prompts, settings, strict=True)]
+    flags = (f"--{name}={value}" for name, value in CROWDED.items())
+    with Server(tiny_folder, "--deterministic", "--dtype=bfloat16", *flags, fake=False) as server:
+        generate = server.ready().stub.Generate
+        together = [call.result() for call in [generate.future(one) for one in requests]]
+        for one, first in zip(requests, together, strict=True):
+            again = generate(one)
+            assert (again.outputs, again.prompt_logprobs) == (first.outputs, first.prompt_logprobs)
+        assert server.stats().compiles_since_ready == 0
+
+
+@pytest.mark.slow
+def test_behind_tgis_router(tiny_folder):
+    choosers = [None, EVERY_SAMPLER | {"seed": 1}, {"do_sample": True, "top_p": 0.9, "seed": 2}] * 2
+
+    def messages():
+        return [request(" ".join(WORDS.split()[: 9 + 11 * i]), 10, one) for i, one in enumerate(choosers)]
+
+    flags = "--deterministic", "--dtype=bfloat16", "--max-num-seqs=4", "--kv-cache-tokens=2048"
+    with Shard(tiny_folder, *flags, **QUICK_COMPILES, JAX_LOG_COMPILES="1") as shard:
+        router = Router(shard, shard.warm_up(1, 40, 1).max_supported_total_tokens, 40)
+        compiles = shard.log.count("Finished XLA compilation")
+        together, apart = router.run(*messages()), [router.run(one)[0] for one in messages()]
+        assert any(entry.request.cache_len for entry in apart)
+        assert [(one.ids, one.logprobs) for one in together] == [(one.ids, one.logprobs) for one in apart]
+        assert shard.log.count("Finished XLA compilation") == compiles > 0
+
+
+@pytest.mark.slow
+def test_split_servers_give_one_servers_bits_and_refuse_a_peer_that_would_not(tiny_folder, tmp_path):
+    secret, params = write_secret(tmp_path), work(PLAIN[1:2], 1)[1][0]
+    prompts, options = [list(range(first, first + 101)) for first in (9, 200)], EXACT | {"enable_lora": True}
+    with pair(tiny_folder, secret, options, {"max_num_batched_tokens": 7}) as (context, generation):
+        results = generation.generate(prompts, params)
+        assert all(result.num_cached_tokens for result in results)
+        assert [*map(bits, results)] == [*map(bits, context.alone(prompts, params))]
+        peers = {"kv_role": "generation", "context_peers": [context.address], "kv_secret_file": secret}
+        for other in ({"deterministic": False}, {"max_loras": 3}):
+            with pytest.raises(InvalidInputError, match=f"is refused: its {next(iter(other))} is"):
+                Node(tiny_folder, options | other, **peers).close()
 
 
 def test_what_would_depend_on_the_batch_is_refused(llm, tiny_folder):
