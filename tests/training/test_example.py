@@ -11,7 +11,7 @@ from tests.test_docs import ROOT
 
 
 def test_grpo_raises_the_reward(folders):
-    rewards = list(train_grpo.train(str(folders[0]), steps=10, learning_rate=1e-2, dtype="float32"))
+    rewards = list(train_grpo.train(str(folders[0]), steps=20, learning_rate=1e-2, dtype="float32"))
     assert np.mean(rewards[-3:]) > 2 * np.mean(rewards[:3])
 
 

@@ -68,6 +68,23 @@ def test_the_host_forgets_its_prefixes(llm, models, references):
     assert_made_by(references[1], fetched)
 
 
+def test_a_fetch_from_the_host_that_is_under_way_is_discarded(llm, models, references, monkeypatch):
+    for prompt in (PROMPT, *([first + 5, *PROMPT] for first in range(5))):
+        llm.generate([prompt], greedy(3))
+    engine, step, versions = llm._engine, llm._engine.step, []
+
+    def updating():
+        if engine.mover.busy and not versions:
+            versions.append(llm._residency.update_weights(llm._residency.check_weights(models[1])))
+            assert not engine.mover.busy
+        return step()
+
+    monkeypatch.setattr(engine, "step", updating)
+    [result] = llm.generate([PROMPT], greedy())
+    assert (versions, result.num_cached_tokens) == ([result.first_weight_version], 0)
+    assert_made_by(references[1], result)
+
+
 def test_the_caller_may_donate_its_arrays_and_the_engine_never_harms_them(llm, models, references):
     mine, old = copied(models[1]), list(llm._engine.runner.weights[0].arrays)
     llm.update_weights(mine)
