@@ -36,11 +36,11 @@ def test_preemptions_and_prefix_hits(crowded_llm, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_drafts_beams_choices_grammars_and_the_host_tier(tiny_folder, tmp_path):
-    options = {"kv_cache_tokens": 128, "block_size": 4, "kv_cache_host_memory_bytes": 1 << 24, "replay_dir": tmp_path}
+    options = {"kv_cache_tokens": 128, "max_model_len": 128, "block_size": 4, "kv_cache_host_memory_bytes": 1 << 21}
     config = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     repeats = SamplingParams(temperature=0, max_tokens=24, logit_bias=dict.fromkeys([300, 301], 14.0))
     others = [{"n": 2, "stop": list("aeiou")}, {"n": 2, "use_beam_search": True}, {"regex": "[a-c]{5}"}]
-    with LLM(tiny_folder, **SMALL | options, speculative_config=config) as llm:
+    with LLM(tiny_folder, **SMALL | options, speculative_config=config, replay_dir=tmp_path) as llm:
         for seed in (1, 2, 3, 1):
             llm.generate([prompt(seed, 90)], repeats)
         llm.generate([prompt(seed, 20) for seed in range(3)], [SamplingParams(seed=1, **each) for each in others])
