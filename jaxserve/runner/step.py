@@ -21,11 +21,13 @@ from jaxserve.runner.forward import Forward, Weights
 from jaxserve.runner.guides import Guides
 from jaxserve.runner.head import Head
 from jaxserve.runner.launched import Launched
+from jaxserve.runner.page_memory import PageMemory
 from jaxserve.runner.paging import Paging
 from jaxserve.runner.pieces import Piecewise
 from jaxserve.runner.pipeline import Pipeline
 from jaxserve.runner.processors import load_processors
 from jaxserve.runner.programs import compile_all
+from jaxserve.runner.reloading import Reloader
 from jaxserve.runner.riders import Rider
 from jaxserve.runner.sampler import Sampler
 from jaxserve.runner.scoring import PromptScorer
@@ -44,6 +46,8 @@ class Runner:
     """Owns the device's state. It needs a cache, from `attach`, before it can run."""
 
     forward: Forward
+    page_memory: PageMemory  # these two come from the start
+    reloader: Reloader
 
     def __init__(
         self,
