@@ -33,7 +33,7 @@ class Piecewise(Forward):
         whole = fused.CHAINED_TOKENS if on_gpu() else _CPU_PIECE
         is_fused = fused.serves(weights.outline, cache.implementation, whole)
         self._sizes = batch.token_buckets(whole, gpu=True) if is_fused else Buckets((whole,))
-        fixed = {"merge": weights.merge, "normed_as": whole if is_fused else None}
+        fixed: dict[str, Any] = {"merge": weights.merge, "normed_as": whole if is_fused else None}
         self._piece = Program(_piece, store, donate=("cache", "hidden"), **fixed)
 
     def describe(self) -> str:
