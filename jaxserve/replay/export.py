@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxserve import __version__
 from jaxserve.replay import outcomes, schema, snapshots
-from jaxserve.replay.history import Capture, Entry, hold, with_requests
+from jaxserve.replay.history import Capture, Entry, hold, restored
 from jaxserve.replay.masking import Mask
 from jaxserve.replay.schema import packed
 from jaxserve.replay.standins import END, FAILED
@@ -22,7 +22,7 @@ from jaxserve.scheduler.state import TOKEN, Draft
 
 
 def recording(capture: Capture, cause: str, *, tokens: bool = False) -> schema.Recording:
-    state = with_requests(capture.state, lambda job: job.request.request())  # type: ignore[attr-defined]
+    state = restored(capture.state)
     mask = Mask(state.limits, tokens=tokens)
     commits = [entry.arguments[0] for entry in capture.entries if entry.transition is step.commit_scored]
     in_flight = [plan for plan in commits if plan.number <= state.num_plans]

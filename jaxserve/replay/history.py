@@ -5,7 +5,7 @@ nothing: media's arrays, grammars, logits, and a prompt's list of Python integer
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -137,6 +137,7 @@ class History:
         self._most_bytes, self._full_at = most_bytes, 0
         self._held: dict[str, Held] = {}
         self._in_flight: dict[int, Plan] = {}  # the lean forms of those that have one
+        self._waiting: dict[tuple[int, int], tuple[Job, int]] = {}  # the last snapshot's jobs and sizes, by rank
         self._stretches = deque[Stretch]()
         self._begin_stretch(state)
 
@@ -198,7 +199,11 @@ class History:
 
     def _begin_stretch(self, state: State) -> Stretch:
         """The one before it stays whatever its size, so there is always a history."""
-        lean, size = _lean_state(state)
+        earlier, self._waiting = self._waiting, {}
+        for job in state.waiting:  # most of a long queue is as it was; the fields after the request say which
+            known = earlier.get(job.rank)
+            self._waiting[job.rank] = known if known and known[0][2:] == job[2:] else _lean_job(job)
+        lean, size = _lean_state(state, self._waiting.values())
         self._stretch, self._full_at = Stretch(lean, tuple(self._held.values()), size), size + self._bytes_each
         self._stretches.append(self._stretch)
         while len(self._stretches) > max(self._count, 2) or (
@@ -208,35 +213,38 @@ class History:
         return self._stretch
 
 
-def with_requests(state: State, change: Callable[[Job], Any], queue: Callable[..., Any] = Queue.of) -> State:
-    """The state with what `change` gives for each request in its place. It is asked once for each."""
-    changed: dict[str, Any] = {}
+def restored(lean: State) -> State:
+    """A snapshot as a state that transitions take."""
 
-    def of(job: Job) -> Job:
-        if (name := job.request.request_id) not in changed:
-            changed[name] = change(job)
-        return job._replace(request=changed[name], followers=tuple(map(of, job.followers)))
+    def whole(job: Any) -> Job:
+        return _with_request(job, job.request.request())
 
-    jobs = tuple(job and of(job) for job in state.jobs)
-    return replace(state, jobs=jobs, waiting=queue(map(of, state.waiting)))
+    return replace(
+        lean, jobs=tuple(job and whole(job) for job in lean.jobs), waiting=Queue.of(map(whole, lean.waiting))
+    )
 
 
-def _lean_state(state: State) -> tuple[State, int]:
+def _with_request(job: Job, request: Any) -> Job:
+    return job._replace(request=request, followers=tuple(each._replace(request=request) for each in job.followers))
+
+
+def _lean_job(job: Job) -> tuple[Job, int]:
+    """With its size."""
+    asked = Asked.of(job.request, job.prompt)
+    size = sum(len(each.keys) + len(each.output) + len(each.guess) for each in (job, *job.followers))
+    return _with_request(job, asked), asked.nbytes + size
+
+
+def _lean_state(state: State, waiting: Collection[tuple[Job, int]]) -> tuple[State, int]:
+    running = [job and _lean_job(job) for job in state.jobs]
     pools = [state.pool, state.host.pool] if state.host else [state.pool]
     size = state.table.nbytes + state.recent.nbytes + sum(map(len, (*state.outputs, *state.tables)))
     size += sum(column.nbytes for pool in pools for column in pool if isinstance(column, np.ndarray))
-
-    def lean(job: Job) -> Asked:
-        nonlocal size
-        asked = Asked.of(job.request, job.prompt)
-        size += asked.nbytes + asked.choices * (len(job.keys) + len(job.output) + len(job.guess))
-        return asked
-
-    state = with_requests(state, lean, tuple)
-    held: Mapping[str, Any] = {
-        name: each._replace(media=_lean_encodes(each.media)) for name, each in state.media.held.items()
-    }
-    return replace(state, media=state.media._replace(held=held)), size
+    size += sum(each[1] for each in (*running, *waiting) if each)
+    held = {name: each._replace(media=_lean_encodes(each.media)) for name, each in state.media.held.items()}
+    queue: Any = tuple(job for job, _ in waiting)
+    jobs = tuple(each and each[0] for each in running)
+    return replace(state, jobs=jobs, waiting=queue, media=state.media._replace(held=held)), size
 
 
 def _lean_plan(plan: Plan) -> Plan:
