@@ -152,3 +152,17 @@ def test_on_a_gpu_the_memory_comes_back_and_the_kernels_agree_with_the_pass_with
     assert np.linalg.norm(logprobs_of(output) - exact) <= 1.5 * np.linalg.norm(narrow - exact)
     gradients = jax.grad(lambda model: token_logprobs(model, text, dtype="bfloat16").sum())(masters)
     assert all(0 < np.linalg.norm(gradient) < np.inf for gradient in jax.tree.leaves(gradients))
+
+
+@pytest.mark.slow
+def test_a_deterministic_engine_scores_its_rollout_exactly_after_an_update(models):
+    with LLM(models[0], dtype="bfloat16", deterministic=True, **SMALL | {"max_num_batched_tokens": 8}) as llm:
+        llm.sleep(level=2)
+        llm.update_weights(models[1])
+        llm.wake_up()
+        [output] = llm.generate([PROMPT], greedy())[0].outputs
+        [scored] = llm.generate([PROMPT + output.token_ids], greedy(1, prompt_logprobs=0))
+    again = [entry[token].logprob for token, entry in zip(output.token_ids, scored.prompt_logprobs[-6:], strict=True)]
+    assert again == logprobs_of(output).tolist()
+    exact = np.asarray(token_logprobs(models[1], [PROMPT + output.token_ids]))[0, -6:]
+    np.testing.assert_allclose(again, exact, atol=0.2)
