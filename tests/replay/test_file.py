@@ -120,7 +120,7 @@ def mutated(value, random):
         case bool():
             return not value
         case int() | None:
-            return random.choice([*EDGES, -(2**63), 2**40, 2**63 - 1, 2**64 - 1, (value or 0) + 1])
+            return random.choice([*EDGES, -(2**63), 2**40, 2**63 - 1, 2**64 - 1, (value or 0) ^ 1])
         case float():
             return random.choice([0.0, -1e12, 1e12, float("inf"), float("nan")])
         case str():
