@@ -47,7 +47,7 @@ class Clocks:
         self.reset()
 
     def reset(self) -> None:
-        self.parts, self.began = defaultdict(lambda: np.zeros(2)), dict[str, float]()
+        self.parts, self.began = defaultdict[str, np.ndarray](lambda: np.zeros(2)), dict[str, float]()
         self._open, self._last = ["the rest"], self._now()
         self._zero = self._last[0]
 

@@ -79,7 +79,7 @@ class Table:
         before = list(map(usage, processes))
         work()
         pairs = zip(before, map(usage, processes), strict=True)
-        return [(1e6 * (new[0] - old[0]) / count, (new[1] - old[1]) / count) for old, new in pairs]
+        return [(1e6 * (new[0] - old[0]) / count, max(new[1] - old[1], 0) / count) for old, new in pairs]
 
 
 def usage(process: psutil.Process) -> tuple[float, int]:
@@ -104,7 +104,10 @@ def library(table: Table, folder: str) -> None:
         llm = LLM(folder, **OPTIONS)
     llm._engine.warm_up()
     engine, add = llm._engine, partial(table.add, processes={"library": psutil.Process()})
-    one, generate = partial(SamplingParams, max_tokens=1), partial(partial, llm.generate, use_tqdm=False)
+    one = partial(SamplingParams, max_tokens=1)
+
+    def generate(prompts: Any, params: SamplingParams) -> Callable[[], object]:
+        return partial(llm.generate, prompts, params, use_tqdm=False)
 
     def queue(requests: list[Request]) -> None:
         for request in requests:

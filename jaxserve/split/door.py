@@ -36,7 +36,8 @@ class Door:
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
-        for each in (*self._callers, self._listener, self._selector):
+        self._selector.close()
+        for each in (*self._callers, self._listener):
             each.close()
 
     def _run(self) -> None:
