@@ -24,13 +24,13 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # measures this checkout, whether or not it is installed
 
 from benchmarks.made_up_tokenizer import write_tokenizer  # noqa: E402
-from jaxserve.bench import fit, stats, workload  # noqa: E402
+from jaxserve.bench import stats, workload  # noqa: E402
 from jaxserve.bench.options import TrafficOptions  # noqa: E402
-from jaxserve.bench.probes import probes  # noqa: E402
-from jaxserve.bench.timed import Recording, timed_server  # noqa: E402
 from jaxserve.config import EngineOptions  # noqa: E402
 from jaxserve.server.log import log_to_stderr  # noqa: E402
-from jaxserve.simulate import profile, replica  # noqa: E402
+from jaxserve.simulate import fit, profile, replica  # noqa: E402
+from jaxserve.simulate.probes import probes  # noqa: E402
+from jaxserve.simulate.timed import Recording, timed_server  # noqa: E402
 
 # Shared prefix, prompt, output, the range of the last two, requests, requests kept open, requests a second.
 WORKLOADS = {

@@ -28,11 +28,11 @@ from jaxserve import SamplingParams
 from jaxserve.config import EngineOptions
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.loop import StepLoop
+from jaxserve.frontends.options import ServerOptions
 from jaxserve.metrics.table import Table
 from jaxserve.metrics.transfers import Transfers
+from jaxserve.net import ports
 from jaxserve.request import Handover
-from jaxserve.server import ports
-from jaxserve.server.options import ServerOptions
 from jaxserve.split import tickets
 from jaxserve.split.role import Split
 

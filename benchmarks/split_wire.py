@@ -21,9 +21,9 @@ import numpy as np
 import trustme
 
 from jaxserve.config import EngineOptions
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net import ports, tls
 from jaxserve.scheduler.pages import KEY_BYTES
-from jaxserve.server import ports, tls
-from jaxserve.server.options import ServerOptions
 from jaxserve.split import tickets, wire
 from jaxserve.split.fetch import Fetch
 from jaxserve.split.peers import Peer
@@ -67,7 +67,7 @@ def measure(options: ServerOptions, blocks: int, rounds: int) -> None:
         pinned = np.empty((BLOCK_PAGES, WIDTH), pool.dtype)
         paging.block = lambda arrays: np.copyto(pinned, *arrays)
     secret, pages = wire.Secret(str(options.kv_secret_file)), blocks * BLOCK_PAGES
-    peer = Peer(ours.recv(), tls.for_context_peers(options), secret, {}, wire.Watch(), TIMEOUT)
+    peer = Peer(ours.recv(), tls.for_context_peers(options, options.kv_ca_certs), secret, {}, wire.Watch(), TIMEOUT)
     order = wire.Order(wire.Claim(INSTANCE, b""), list(range(pages)), BLOCK_PAGES, 0)
 
     def clocks() -> np.ndarray:

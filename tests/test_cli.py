@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from jaxserve import SamplingParams, __version__, cli
 from jaxserve.config import EngineOptions
-from jaxserve.server.options import ServerOptions
+from jaxserve.frontends.options import ServerOptions
 from tests.checkpoints import write_tiny_llama
 from tests.server.fake_engine import FAIL, HOLD
 from tests.server.harness import COMMAND, FREE_PORTS, PATIENCE, ROOT, SMALL_ENGINE, environment

@@ -11,7 +11,8 @@ from jaxserve import checks
 from jaxserve.config import flag, option
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.openai.options import json_flag
-from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net.options import DEFAULT_PORTS
 
 INPUT_LEN, OUTPUT_LEN, NUM_PROMPTS, BACKGROUND_INPUT_LEN = 1024, 128, 1000, 512
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")

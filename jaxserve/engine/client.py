@@ -46,12 +46,12 @@ from jaxserve.engine.messages import (
     array_bytes,
     too_many_bytes,
 )
-from jaxserve.engine.progress import Progress
 from jaxserve.engine.stream import Stream
 from jaxserve.engine.threads import FILES, off_loop_if_long, texts_of
 from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import EngineStoppedError, OverloadedError
 from jaxserve.media import seq2seq
+from jaxserve.metrics.progress import Progress
 from jaxserve.params import MAX_LOGPROBS
 from jaxserve.request import Event, Handover, Media, Request, Retention, SamplingParams
 from jaxserve.text.tokenizer import Tokenizer

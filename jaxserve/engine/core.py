@@ -1,21 +1,19 @@
 """The engine: the one owner of mutable state, which steps the scheduler and keeps the device a step ahead."""
 
 import logging
-import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 from jaxtyping import Float32
 
 from jaxserve import scheduler
 from jaxserve.adapters import Base
 from jaxserve.config import EngineOptions, EngineStats
-from jaxserve.engine import exhaustion
+from jaxserve.engine import announce, exhaustion
 from jaxserve.engine.adapters import Adapters
 from jaxserve.engine.beams import BeamSearch
 from jaxserve.engine.grammars import Grammars
@@ -43,8 +41,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("jaxserve")
 
-_NVIDIA_DRIVER = "/dev/nvidiactl"
-
 
 class Engine:
     """Takes requests that `intake` has checked. One thread may use it at a time."""
@@ -52,10 +48,10 @@ class Engine:
     def __init__(
         self, options: EngineOptions, tokenizer: Tokenizer | None, *, warm: bool = False, module: Llama | None = None
     ) -> None:
-        _show_log()
+        announce.show_log()
         folder.prepare(options)
         show_only(options.gpu_device_ids)
-        _warn_of_unused_gpu()
+        announce.warn_of_unused_gpu()
         self.adapters = Adapters(options, _base(options, module))  # before the weights, so a bad one fails at once
         runner, info = start(options, tokenizer, warm=warm, module=module)
         if runner.adapters is not None:
@@ -82,20 +78,7 @@ class Engine:
         )
         self.ledger = Ledger(scheduler.initial_state(limits), options)
         self.mover = Mover(paging, self.ledger) if paging else None
-        types = info.dtype + (f" with {info.quantization} weights" if info.quantization else "")
-        devices = f"a mesh of {runner.mesh.size} x {info.device}" if runner.mesh else info.device
-        logger.info(
-            "%s in %s on %s: %s attention, a cache of %d tokens, max_model_len %d; %s",
-            *(info.model, types, devices, info.attention, info.kv_cache_tokens, info.max_model_len),
-            runner.forward.describe(),
-        )
-        if host := self.state.host:
-            sizes = len(host.pool.tags) * info.block_size, host.block_pages * info.block_size
-            logger.info("The host keeps %d tokens more, in blocks of %d", *sizes)
-        if any((config := runner.weights[0].outline.config).windows):
-            why = "the model of speculative_config reads them" if config.widest_window else "some layers have none"
-            fate = "freed" if info.window else f"kept, since {why}"
-            logger.info("Pages behind the sliding window of %d tokens are %s", max(filter(None, config.windows)), fate)
+        announce.started(info, runner, self.state)
 
     def warm_up(self) -> None:
         """Compiles and runs every program, so that no request waits for one."""
@@ -299,20 +282,3 @@ def _base(options: EngineOptions, module: Llama | None) -> Base | None:
     source = {"revision": options.revision, "download_dir": options.download_dir}
     config = module.config if module else kinds.load_config(options.model, **source)
     return Base.of(config, options.max_lora_rank) if config.model_type in FAMILIES else None  # `start` refuses others
-
-
-def _show_log() -> None:
-    """The kernel path must be seen even by a script that has set up no logging."""
-    if not logger.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("jaxserve: %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(logger.level or logging.INFO)
-
-
-def _warn_of_unused_gpu() -> None:
-    if jax.default_backend() == "cpu" and os.path.exists(_NVIDIA_DRIVER) and os.environ.get("JAX_PLATFORMS") != "cpu":
-        logger.warning(
-            "This machine has an NVIDIA GPU, but JAX cannot use it, so the model runs on the CPU. Install "
-            "jaxserve[cuda13], or jaxserve[cuda12] for a driver older than 580"
-        )

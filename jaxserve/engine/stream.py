@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from jaxserve.engine import dead_ends
-from jaxserve.engine.progress import Progress
 from jaxserve.engine.transcript import Transcript
 from jaxserve.errors import OverloadedError
+from jaxserve.metrics.progress import Progress
 from jaxserve.request import Event, RequestOutput
 
 if TYPE_CHECKING:

@@ -15,12 +15,12 @@ from jaxserve import checks
 from jaxserve.config import EngineInfo
 from jaxserve.engine import intake
 from jaxserve.engine.client import EngineClient
-from jaxserve.engine.progress import Progress
 from jaxserve.engine.stream import Stream
 from jaxserve.engine.threads import FILES
 from jaxserve.errors import GenerationError, InvalidInputError, OverloadedError
 from jaxserve.media import audio
 from jaxserve.media.whisper import TIMESTAMPS, Whisper
+from jaxserve.metrics.progress import Progress
 from jaxserve.params import SamplingParams
 from jaxserve.request import Media, RequestOutput
 from jaxserve.text.tokenizer import Tokenizer

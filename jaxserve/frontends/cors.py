@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from jaxserve.server.options import ServerOptions
+from jaxserve.frontends.options import ServerOptions
 
 
 class Cors:

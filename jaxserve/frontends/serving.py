@@ -10,9 +10,9 @@ from jaxserve.config import EngineInfo, EngineOptions
 from jaxserve.engine.client import EngineClient
 from jaxserve.errors import EngineStoppedError
 from jaxserve.frontends.errors import TooLargeError, UnauthorizedError, presentable
+from jaxserve.frontends.options import ServerOptions
 from jaxserve.media.fetch import Fetcher
 from jaxserve.metrics.recorder import Recorder
-from jaxserve.server.options import ServerOptions
 from jaxserve.text.tokenizer import Tokenizer
 
 

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from jaxserve.engine.progress import Progress
 from jaxserve.errors import EngineStoppedError, GenerationError, InvalidInputError, OverloadedError
+from jaxserve.metrics.progress import Progress
 from jaxserve.metrics.table import Histogram, Number, Table
 from jaxserve.metrics.transfers import Transfers
 from jaxserve.speculation import MAX_DRAFTS

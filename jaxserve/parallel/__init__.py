@@ -1,1 +1,1 @@
-"""Tensor parallelism: one replica on several devices, which may be on several hosts."""
+"""Tensor parallelism: splits a model over a mesh of devices."""

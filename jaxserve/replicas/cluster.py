@@ -17,10 +17,11 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 from jaxserve.config import EngineOptions
 from jaxserve.errors import EngineStoppedError, InvalidInputError
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net.options import DEFAULT_PORTS
 from jaxserve.replicas.options import MOST_OPEN_CALLS, ReplicaOptions
 from jaxserve.replicas.replica import FAILED, Replica
 from jaxserve.replicas.seats import Call
-from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
 
 _ROUTERS = {
     "prefix": "jaxserve.replicas.router.PrefixRouter",

@@ -6,10 +6,10 @@ import uvloop
 
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net import ports, tls
 from jaxserve.replicas import gateway
 from jaxserve.replicas.options import ReplicaOptions
-from jaxserve.server import ports, tls
-from jaxserve.server.options import ServerOptions
 
 # Ray reads these as it is imported.
 VARIABLES = {

@@ -15,13 +15,13 @@ from jaxserve.config import EngineOptions
 from jaxserve.frontends import probes
 from jaxserve.frontends.errors import presentable
 from jaxserve.frontends.http import HttpServer
+from jaxserve.frontends.options import ServerOptions
 from jaxserve.frontends.rpc import RpcServer
 from jaxserve.frontends.serving import Serving
+from jaxserve.net import tls
+from jaxserve.net.ports import Addresses
 from jaxserve.replicas.relay import Relay
 from jaxserve.replicas.seats import Call, Seats
-from jaxserve.server import tls
-from jaxserve.server.options import ServerOptions
-from jaxserve.server.ports import Addresses
 
 logger = logging.getLogger("jaxserve")
 

@@ -17,8 +17,8 @@ from ray.serve._private import replica as ray_replica
 
 from jaxserve.config import EngineOptions
 from jaxserve.errors import EngineStoppedError
-from jaxserve.server.options import ServerOptions
-from jaxserve.server.ports import Address, Addresses
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net.ports import Address, Addresses
 
 FAILED = "a replica could not start: "
 

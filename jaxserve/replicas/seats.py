@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from jaxserve.errors import EngineStoppedError
+from jaxserve.net.ports import Addresses
 from jaxserve.replicas.policy import Mark
-from jaxserve.server.ports import Addresses
 
 LOST = "the replica that had this request has stopped"
 

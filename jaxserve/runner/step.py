@@ -10,7 +10,6 @@ import numpy as np
 from jaxserve import checks
 from jaxserve.config import EncoderInfo, EngineOptions
 from jaxserve.parallel import mesh as meshes
-from jaxserve.parallel.adapters import SplitSlots
 from jaxserve.params import MAX_PROCESSORS
 from jaxserve.runner import batch, slices
 from jaxserve.runner.adapters import AdapterSlots
@@ -34,6 +33,7 @@ from jaxserve.runner.scoring import PromptScorer
 from jaxserve.runner.sharing import Sharing
 from jaxserve.runner.speculative.proposer import Setup
 from jaxserve.runner.speculative.speculator import PROPOSERS, Speculator
+from jaxserve.runner.split_adapters import SplitSlots
 from jaxserve.runner.store import ProgramStore
 from jaxserve.scheduler.plan import Plan
 from jaxserve.text.tokenizer import Tokenizer

@@ -18,9 +18,9 @@ from jaxserve.engine.link import Link, Message
 from jaxserve.engine.loop import describe
 from jaxserve.engine.messages import Failed
 from jaxserve.errors import CheckpointError, InvalidInputError
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net.ports import Addresses
 from jaxserve.server.log import log_to_stderr
-from jaxserve.server.options import ServerOptions
-from jaxserve.server.ports import Addresses
 
 logger = logging.getLogger("jaxserve")
 

@@ -48,7 +48,7 @@ def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) 
         split = Split(start.server, options, metrics.transfers)
         options = split.engine_options
     if start.server.nnodes > 1:
-        from jaxserve.parallel.serving import leading_engine
+        from jaxserve.hosts.serving import leading_engine
 
         engine = leading_engine(options, start.server, tokenizer, lambda reason: supervisor.report(Failed(reason)))
     else:

@@ -20,11 +20,12 @@ from jaxserve.frontends.rpc import RpcServer
 from jaxserve.frontends.serving import Serving
 from jaxserve.frontends.tgi import mount as tgi
 from jaxserve.frontends.triton import mount as triton
-from jaxserve.metrics.log import log_load
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.metrics.table import Table
-from jaxserve.server import chat_template, tls
+from jaxserve.net import tls
+from jaxserve.server import chat_template
 from jaxserve.server.control import Drain, Halt, Hung, Listening, Loaded, Order, Ready, Start, Supervisor, run_process
+from jaxserve.server.load_log import log_load
 
 _TEXT_THREADS = 4  # for long prompts; the largest takes about 400 MB while it is tokenised
 

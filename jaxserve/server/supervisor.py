@@ -19,11 +19,11 @@ from jaxserve.engine import watchdog
 from jaxserve.engine.link import Link
 from jaxserve.engine.messages import Failed
 from jaxserve.errors import EngineStoppedError
+from jaxserve.frontends.options import ServerOptions
 from jaxserve.metrics.table import Table
+from jaxserve.net import ports
 from jaxserve.replay import folder
-from jaxserve.server import ports
 from jaxserve.server.control import Drain, Dump, Dumping, Halt, Hung, Listening, Loaded, Ready, Report, Start
-from jaxserve.server.options import ServerOptions
 
 logger = logging.getLogger("jaxserve")
 

@@ -19,8 +19,9 @@ from jaxserve.config import EngineOptions, flag
 from jaxserve.engine import watchdog
 from jaxserve.engine.loop import describe
 from jaxserve.errors import CheckpointError, EngineStoppedError, GenerationError, InvalidInputError
+from jaxserve.frontends.options import ServerOptions
 from jaxserve.frontends.rpc import parse
-from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
+from jaxserve.net.options import DEFAULT_PORTS
 from jaxserve.shard import generate_pb2 as pb
 from jaxserve.shard.service import Service
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from jaxserve.server.ports import Address
+from jaxserve.net.ports import Address
 from jaxserve.split.wire import GREETING_SECONDS, KNOCK_BYTES
 
 _MOST_CALLERS = 256  # that have not knocked yet. Past that, the oldest is dropped

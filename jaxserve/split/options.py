@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jaxserve import checks
 from jaxserve.config import flag, option
 from jaxserve.errors import InvalidInputError
+from jaxserve.net.options import NetOptions
 from jaxserve.request import Request
 
 _MOST_PEERS = 256
@@ -13,7 +14,7 @@ _PEER = re.compile(r"(?:[A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\]):([0-9]{1,
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitOptions:
+class SplitOptions(NetOptions):
     kv_role: str | None = option(None, "context computes prompts for other servers, generation the outputs; or both.")
     kv_port: int | None = option(None, "The port on which generation servers get prompts' pages; 0 takes a free one.")
     context_peers: list[str] | None = option(None, "HOST:PORT of each context server's --kv-port.")
@@ -22,6 +23,7 @@ class SplitOptions:
     kv_transfer_timeout: float = option(30.0, "Seconds that pages stay unclaimed, and that a peer may be silent.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         role, listens, calls = self.kv_role, self.kv_port is not None, bool(self.context_peers)
         checks.one_of("--kv-role", role, (None, "context", "generation", "both"))
         checks.integer("--kv-port", self.kv_port or 0, 0, 65535)

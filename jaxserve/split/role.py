@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
 from jaxserve.metrics.transfers import Transfers
+from jaxserve.net import ports, tls
 from jaxserve.request import Event, Request
 from jaxserve.scheduler.transfers import keys_of
-from jaxserve.server import ports, tls
-from jaxserve.server.options import ServerOptions
 from jaxserve.split import tickets, wire
 from jaxserve.split.context import Context
 from jaxserve.split.generation import Generation
+from jaxserve.split.options import SplitOptions
 from jaxserve.split.peers import Peer, RefusedError
 from jaxserve.split.service import Pull, Service
 from jaxserve.split.wire import Claim, MismatchError, PeerError, Prompt
@@ -40,14 +40,14 @@ class _Moving(EngineOptions):
 class Split:
     """It is made before the engine, so that a bad file or port fails at once. Only the step thread may use it."""
 
-    def __init__(self, server: ServerOptions, options: EngineOptions, counts: Transfers) -> None:
+    def __init__(self, server: SplitOptions, options: EngineOptions, counts: Transfers) -> None:
         if options.tensor_parallel_size > 1:
             raise InvalidInputError("--kv-role cannot be used with a --tensor-parallel-size above 1")
         self._server, self._counts, self._reuses = server, counts, options.enable_prefix_caching
         # Pages travel through the prefix cache. If that is off, a salt of its own keeps each request's apart.
         self.engine_options = replace(_Moving(**vars(options)), enable_prefix_caching=True)
         self._secret = wire.Secret(server.kv_secret_file) if server.kv_secret_file is not None else None
-        self._own_tls, self._peers_tls = tls.load(server)[0], tls.for_context_peers(server)
+        self._own_tls, self._peers_tls = tls.load(server)[0], tls.for_context_peers(server, server.kv_ca_certs)
         self._resources = contextlib.ExitStack()
         self.address: ports.Address | None = None
         if server.kv_port is not None:

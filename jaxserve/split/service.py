@@ -15,8 +15,8 @@ from msgspec.msgpack import encode
 
 from jaxserve.config import EngineInfo
 from jaxserve.errors import InvalidInputError
+from jaxserve.net.ports import Address
 from jaxserve.request import Request
-from jaxserve.server.ports import Address
 from jaxserve.split import validation, wire
 from jaxserve.split.connection import Connection
 from jaxserve.split.door import Door

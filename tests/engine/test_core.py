@@ -9,7 +9,7 @@ import pytest
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.config import EngineOptions
-from jaxserve.engine import core
+from jaxserve.engine import announce, core
 from jaxserve.request import Request
 from jaxserve.runner.programs import compiles_so_far
 from jaxserve.runner.step import Launched, Runner
@@ -122,10 +122,10 @@ def test_an_fp8_cache_halves_the_bytes_and_keeps_the_answer_close(tiny_folder, k
 def test_a_gpu_that_jax_cannot_use_gets_a_warning_with_the_extra(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
-    monkeypatch.setattr(core, "_NVIDIA_DRIVER", tmp_path / "driver")
+    monkeypatch.setattr(announce, "_NVIDIA_DRIVER", tmp_path / "driver")
     with caplog.at_level(logging.WARNING, "jaxserve"):
-        core._warn_of_unused_gpu()
+        announce.warn_of_unused_gpu()
         assert not caplog.text
         (tmp_path / "driver").touch()
-        core._warn_of_unused_gpu()
+        announce.warn_of_unused_gpu()
     assert "jaxserve[cuda13]" in caplog.text

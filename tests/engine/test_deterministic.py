@@ -8,7 +8,7 @@ import pytest
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.config import EngineOptions
-from jaxserve.engine.start import _Outline
+from jaxserve.engine.outline import Outline
 from jaxserve.errors import InvalidInputError
 from jaxserve.kernels import tiling
 from jaxserve.models import fused, load_model, make_cache
@@ -273,7 +273,7 @@ def as_on_hopper(folder, monkeypatch, **options):
     """A runner that has the shapes of its arrays, and an H100's attention."""
     monkeypatch.setattr(pieces, "on_gpu", lambda: True)
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 256, "kv_cache_tokens": 2048}
-    runner = _Outline(EngineOptions(model=folder, **EXACT | limits | options), None).runner
+    runner = Outline(EngineOptions(model=folder, **EXACT | limits | options), None).runner
     runner.attach(dataclasses.replace(runner.forward.cache, implementation="hopper"), None, 64)
     return runner
 

@@ -8,7 +8,7 @@ from scipy import special
 
 from jaxserve import LLM, InvalidInputError, SamplingParams
 from jaxserve.config import EngineOptions
-from jaxserve.engine.start import _Outline
+from jaxserve.engine.outline import Outline
 from tests.checkpoints import CONFIG, TOKENIZER_SIZE, of_family, write_tiny_llama
 from tests.engine.conftest import preempting
 from tests.models.dense import Dense
@@ -85,6 +85,6 @@ def test_soft_prompts_among_the_sinks_and_at_the_end(llm, folder):
 
 
 def test_the_cache_must_hold_the_sinks_beside_the_window(folder):
-    assert _Outline(EngineOptions(model=folder, **OPTIONS, kv_cache_tokens=24), None).info().max_model_len == 120
+    assert Outline(EngineOptions(model=folder, **OPTIONS, kv_cache_tokens=24), None).info().max_model_len == 120
     with pytest.raises(InvalidInputError, match="until it holds the window's 24"):
-        _Outline(EngineOptions(model=folder, **OPTIONS, kv_cache_tokens=20), None)
+        Outline(EngineOptions(model=folder, **OPTIONS, kv_cache_tokens=20), None)

@@ -7,7 +7,7 @@ import pytest
 
 from jaxserve import LLM, InvalidInputError, SamplingParams
 from jaxserve.config import EngineOptions
-from jaxserve.engine.start import _Outline
+from jaxserve.engine.outline import Outline
 from jaxserve.runner import memory
 from tests.checkpoints import of_family, write_tiny_llama
 from tests.runner.test_memory import MIB, SMALL, Card
@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def outline(folder):
-    return lambda name, **options: _Outline(EngineOptions(model=folder / name, **options), None)
+    return lambda name, **options: Outline(EngineOptions(model=folder / name, **options), None)
 
 
 @pytest.mark.parametrize(

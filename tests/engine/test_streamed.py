@@ -7,7 +7,7 @@ import pytest
 
 from jaxserve import LLM, InvalidInputError, SamplingParams
 from jaxserve.config import EngineOptions
-from jaxserve.engine.start import _Outline
+from jaxserve.engine.outline import Outline
 from jaxserve.models import streamed
 from jaxserve.runner import memory
 from tests.checkpoints import CONFIG, write_json, write_tiny_llama
@@ -53,7 +53,7 @@ def test_the_results_are_the_same(tmp_path, options):
 
 def test_host_memory_that_cannot_be_pinned_is_refused_before_the_weights_load(tmp_path, monkeypatch):
     def outline(**options):
-        return _Outline(EngineOptions(model=tmp_path, load_format="dummy", kv_cache_tokens=16, **options), None)
+        return Outline(EngineOptions(model=tmp_path, load_format="dummy", kv_cache_tokens=16, **options), None)
 
     write_json(tmp_path / "config.json", CONFIG | {"hidden_size": 8192, "intermediate_size": 2**20})  # 48.4 GiB a layer
     monkeypatch.delenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", raising=False)
@@ -76,7 +76,7 @@ def test_the_card_keeps_room_for_an_adapter_on_its_way_to_a_slot(tmp_path, monke
     Card(monkeypatch, guess=0)
     folder = write_tiny_llama(tmp_path)
     plain, adapted = (
-        _Outline(EngineOptions(model=folder, **SMALL | options), None).runner
+        Outline(EngineOptions(model=folder, **SMALL | options), None).runner
         for options in ({}, {"enable_lora": True, "max_loras": 1, "max_lora_rank": 64})
     )
     staged = adapted.adapters.stage(SimpleNamespace(factors={})).nbytes

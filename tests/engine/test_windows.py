@@ -5,7 +5,7 @@ import pytest
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.config import EngineOptions
-from jaxserve.engine.start import _Outline
+from jaxserve.engine.outline import Outline
 from jaxserve.errors import InvalidInputError
 from tests.checkpoints import write_tiny_llama
 from tests.engine.conftest import preempting
@@ -71,7 +71,7 @@ def test_drafts_come_from_behind_the_window_after_a_prefix_hit_too(llm):
 def test_the_option_gives_any_model_a_window(tmp_path):
     def windows(name, size, **options):
         folder = write_tiny_llama(tmp_path, **FAMILIES[name][0])
-        outline = _Outline(EngineOptions(model=folder, max_attention_window_size=size, **OPTIONS | options), None)
+        outline = Outline(EngineOptions(model=folder, max_attention_window_size=size, **OPTIONS | options), None)
         return outline.unread[0].config.windows, outline.info().window, outline.info().max_model_len
 
     assert windows("qwen3", 30, kv_cache_tokens=36) == ((30, 30), 30, 512)

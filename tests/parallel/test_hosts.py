@@ -12,7 +12,7 @@ import pytest
 
 from jaxserve import LLM, SamplingParams, scheduler
 from jaxserve.config import EngineOptions
-from jaxserve.parallel import hosts, plans
+from jaxserve.hosts import links, plans
 from jaxserve.text.tokenizer import load_tokenizer
 from tests.checkpoints import write_tiny_llama
 from tests.engine.test_images import as_url
@@ -60,7 +60,7 @@ def test_a_plan_arrives_as_it_left():
 
 def test_hosts_compare_their_tokenizers_and_jaxs_share_of_the_card(folder, tmp_path, monkeypatch):
     def settings(model):
-        return hosts._settings(EngineOptions(model=str(model)), load_tokenizer(str(model)))
+        return links._settings(EngineOptions(model=str(model)), load_tokenizer(str(model)))
 
     def differing(ours, theirs):
         return [key for key in ours if ours[key] != theirs[key]]
@@ -76,12 +76,12 @@ def test_hosts_compare_their_tokenizers_and_jaxs_share_of_the_card(folder, tmp_p
 
 
 def test_only_a_connection_with_the_secret_is_taken():
-    with hosts._listen("127.0.0.1", 0) as listener:
+    with links._listen("127.0.0.1", 0) as listener:
         stranger, member = (socket.create_connection(listener.getsockname()) for _ in range(2))
         stranger.sendall(b"b" * 32)
         member.sendall(b"a" * 32)
-        connection, _ = hosts._accept(listener, b"a" * 32)
-    with stranger, connection, hosts._framed(member) as members:
+        connection, _ = links._accept(listener, b"a" * 32)
+    with stranger, connection, links._framed(member) as members:
         connection.send_bytes(b"plan")
         assert (members.recv_bytes(), stranger.recv(1)) == (b"plan", b"")
 

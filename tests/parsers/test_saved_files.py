@@ -9,19 +9,20 @@ import msgspec
 import pytest
 import trustme
 
-from jaxserve import cli
 from jaxserve.adapters import read_adapter
 from jaxserve.bench import workload
 from jaxserve.bench.options import OfflineOptions
+from jaxserve.cli import prompts
 from jaxserve.config import EngineOptions
 from jaxserve.errors import CheckpointError, InvalidInputError
 from jaxserve.frontends.openai.options import OpenAIOptions
 from jaxserve.frontends.openai.sampling import load_defaults
+from jaxserve.frontends.options import ServerOptions
 from jaxserve.frontends.triton.repository import read_repository
 from jaxserve.frontends.triton.startup import plan_startup
 from jaxserve.models import kinds
-from jaxserve.server import chat_template, tls
-from jaxserve.server.options import ServerOptions
+from jaxserve.net import tls
+from jaxserve.server import chat_template
 from jaxserve.simulate import profile
 from jaxserve.split.wire import Secret
 from jaxserve.text.tokenizer import load_tokenizer
@@ -98,7 +99,7 @@ def planned(folder, path):
 def typed(folder, path):
     with path.open() as file, pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "stdin", file)
-        return list(cli._typed_lines())
+        return list(prompts._typed_lines())
 
 
 def write_pem(folder, path):

@@ -10,9 +10,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.config import EngineOptions
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net import ports
 from jaxserve.replicas import gateway
-from jaxserve.server import ports
-from jaxserve.server.options import ServerOptions
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
 from tests.server.fake_engine import HOLD

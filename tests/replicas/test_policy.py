@@ -114,6 +114,7 @@ def test_each_replica_gets_a_card_for_each_shard():
 def test_refusals(flags, message, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setattr("os.environ", {})
-    monkeypatch.setattr(cli, "log_to_stderr", lambda **_: None)
+    for module in (cli, cli.serve):
+        monkeypatch.setattr(module, "log_to_stderr", lambda **_: None)
     error = CliRunner().invoke(cli.app, ["serve", "model", *flags.split()]).exception
     assert isinstance(error, InvalidInputError) and message in str(error)

@@ -13,8 +13,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from jaxserve.errors import InvalidInputError
-from jaxserve.server import tls
-from jaxserve.server.options import ServerOptions
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net import tls
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
 from tests.checkpoints import write_tokenizer

@@ -10,8 +10,9 @@ from typer.testing import CliRunner
 from jaxserve import cli
 from jaxserve.config import flag
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net.options import DEFAULT_PORTS
 from jaxserve.server import foreign_flags, supervisor
-from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
 from tests.server.harness import ROOT
 
 NO_VARIABLES = dict.fromkeys([*foreign_flags.VARIABLES, "XLA_CLIENT_MEM_FRACTION"])
@@ -22,7 +23,8 @@ def serve(monkeypatch):
     def run(line, *words, **variables):
         started = []
         monkeypatch.setattr(supervisor, "serve", lambda *options: started.append(vars(options[0]) | vars(options[1])))
-        monkeypatch.setattr(cli, "log_to_stderr", lambda **_: None)
+        for module in (cli, cli.serve):
+            monkeypatch.setattr(module, "log_to_stderr", lambda **_: None)
         words = ["serve", *line.split(), *map(str, words)]
         done = CliRunner().invoke(cli.app, words, env=NO_VARIABLES | variables, catch_exceptions=False)
         return started[0] if started else done

@@ -282,7 +282,8 @@ def test_t5_reads_the_prompt_with_its_encoder(tmp_path):
 @pytest.fixture
 def command(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxserve.engine.core", fake_engine)
-    monkeypatch.setattr(cli, "log_to_stderr", lambda **_: None)
+    for module in (cli, cli.serve):
+        monkeypatch.setattr(module, "log_to_stderr", lambda **_: None)
 
     def run(*words, typed=None):
         env = {"XLA_CLIENT_MEM_FRACTION": None}

@@ -9,8 +9,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from jaxserve.errors import InvalidInputError
-from jaxserve.server import ports
-from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net import ports
+from jaxserve.net.options import DEFAULT_PORTS
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
 from tests.frontends.triton.client import conversation

@@ -16,7 +16,7 @@ from scipy import special
 
 from jaxserve.config import EngineOptions
 from jaxserve.errors import CheckpointError
-from jaxserve.server.options import ServerOptions
+from jaxserve.frontends.options import ServerOptions
 from jaxserve.shard import generate_pb2 as pb
 from jaxserve.shard.process import serve_shard
 from tests.checkpoints import EOS, TOKENIZER_SIZE, WORDS

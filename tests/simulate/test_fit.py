@@ -6,14 +6,14 @@ import subprocess
 import numpy as np
 import pytest
 
-from jaxserve.bench import fit
-from jaxserve.bench.probes import probes
 from jaxserve.bench.stats import Trace
-from jaxserve.bench.timed import Passage, Recording, Turn
 from jaxserve.bench.workload import Limits, check_fit
 from jaxserve.config import EngineOptions
 from jaxserve.errors import InvalidInputError
+from jaxserve.simulate import fit
 from jaxserve.simulate import profile as profiles
+from jaxserve.simulate.probes import probes
+from jaxserve.simulate.timed import Passage, Recording, Turn
 from tests.checkpoints import write_tiny_llama
 from tests.server.harness import COMMAND, environment
 from tests.simulate.profiles import made_up

@@ -16,9 +16,9 @@ from jaxserve.engine import intake
 from jaxserve.engine.client import EngineClient
 from jaxserve.engine.core import Engine
 from jaxserve.engine.loop import StepLoop
+from jaxserve.frontends.options import ServerOptions
 from jaxserve.metrics.table import Table
 from jaxserve.metrics.transfers import Transfers
-from jaxserve.server.options import ServerOptions
 from jaxserve.split.role import Split
 from tests.server.harness import eventually
 

@@ -11,10 +11,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxserve.errors import InvalidInputError
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net import ports
 from jaxserve.request import Media
 from jaxserve.runner.paging import Block
-from jaxserve.server import ports
-from jaxserve.server.options import ServerOptions
 from jaxserve.split import fingerprint, validation, wire
 from jaxserve.split.peers import Peer, RefusedError
 from jaxserve.split.service import Pull

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import trustme
 
-from jaxserve.server import ports, tls
-from jaxserve.server.options import ServerOptions
+from jaxserve.frontends.options import ServerOptions
+from jaxserve.net import ports, tls
 from jaxserve.split import door, service, wire
 from jaxserve.split.fetch import Fetch
 from jaxserve.split.peers import Peer, RefusedError
@@ -49,7 +49,7 @@ def contexts(tmp_path_factory, secret):
         authority.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(own := str(folder / "own"))
         peers = {"kv_role": "both", "context_peers": ["127.0.0.1:1"], "kv_secret_file": secret}
         options = ServerOptions(**peers, ssl_certfile=own, kv_ca_certs=ca)
-        return tls.load(options)[0], tls.for_context_peers(options)
+        return tls.load(options)[0], tls.for_context_peers(options, options.kv_ca_certs)
 
     return contexts
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxserve.config import EngineInfo
-from jaxserve.engine.progress import Progress
 from jaxserve.frontends.triton.calls import Call, Outputs
 from jaxserve.frontends.triton.jobs import Job
 from jaxserve.frontends.triton.schema import FORMS
 from jaxserve.frontends.triton.sequences import Piece
 from jaxserve.frontends.triton.tensors import DTYPES, stacked, strings
+from jaxserve.metrics.progress import Progress
 from jaxserve.split import tickets
 
 

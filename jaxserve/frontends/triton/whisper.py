@@ -5,12 +5,12 @@ import asyncio
 from jaxserve import checks
 from jaxserve.engine import transcription
 from jaxserve.engine.client import EngineClient
-from jaxserve.engine.progress import Progress
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.serving import together
 from jaxserve.frontends.triton import tensors
 from jaxserve.frontends.triton.calls import Call, Outputs, Row
 from jaxserve.media.audio import Audio
+from jaxserve.metrics.progress import Progress
 
 _RATE = 16_000
 

@@ -11,13 +11,13 @@ import numpy as np
 from scipy.optimize import nnls
 
 from jaxserve.bench.options import check_output
-from jaxserve.bench.probes import probes
 from jaxserve.bench.report import printable
-from jaxserve.bench.timed import Recording, Turn, timed_server
 from jaxserve.config import EngineOptions, flag
 from jaxserve.errors import GenerationError, InvalidInputError
 from jaxserve.simulate import profile
+from jaxserve.simulate.probes import probes
 from jaxserve.simulate.profile import TERMS, Profile
+from jaxserve.simulate.timed import Recording, Turn, timed_server
 from jaxserve.simulate.work import Counts
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxserve.config import flag
 from jaxserve.errors import InvalidInputError
-from jaxserve.server.options import DEFAULT_PORTS, ServerOptions
+from jaxserve.net.options import DEFAULT_PORTS, NetOptions
 
 logger = logging.getLogger("jaxserve")
 
@@ -29,7 +29,7 @@ class Addresses(NamedTuple):
 
 
 @contextlib.contextmanager
-def reserve_all(options: ServerOptions) -> Iterator[Addresses]:
+def reserve_all(options: NetOptions) -> Iterator[Addresses]:
     """Who names one port, as for a second server on a machine, need not know of the other two."""
     given = {name: port for name in DEFAULT_PORTS if (port := getattr(options, name)) is not None}
     with contextlib.ExitStack() as stack:

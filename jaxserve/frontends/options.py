@@ -8,22 +8,16 @@ from jaxserve.config import flag, option
 from jaxserve.errors import InvalidInputError
 from jaxserve.frontends.openai.options import OpenAIOptions
 from jaxserve.frontends.tgi.options import TgiOptions
-from jaxserve.parallel.options import HostOptions
+from jaxserve.hosts.options import HostOptions
 from jaxserve.params import MAX_LOGPROBS
 from jaxserve.request import Request
 from jaxserve.split.options import SplitOptions
-
-DEFAULT_PORTS = {"port": 8000, "grpc_port": 8001, "metrics_port": 8002}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(OpenAIOptions, TgiOptions, HostOptions, SplitOptions):
     """Every field is a flag of `jaxserve serve`."""
 
-    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for every one.")
-    port: int | None = option(None, "The HTTP port; 0 takes a free one. Default: 8000.")
-    grpc_port: int | None = option(None, "The gRPC port. Default: 8001.")
-    metrics_port: int | None = option(None, "A port for /metrics and the probes alone, with no TLS. Default: 8002.")
     root_path: str = option("", "A prefix, such as /llm, under which every route is served too.")
     api_server_count: int | None = option(None, "Front-end processes. Default: one for every four cores, from 1 to 4.")
     drain_timeout: float = option(30.0, "Seconds that open calls get to finish after SIGTERM or Ctrl-C.")
@@ -37,10 +31,6 @@ class ServerOptions(OpenAIOptions, TgiOptions, HostOptions, SplitOptions):
     allowed_local_media_path: str | None = option(None, "A folder whose images requests may name by file:// URLs.")
     max_concurrent_requests: int | None = option(None, "Most requests, running or waiting. More are refused.")
     api_key: list[str] | None = option(None, "Keys, one of which every call must bear.")
-    ssl_certfile: str | None = option(None, "A PEM certificate chain, for TLS on the HTTP and gRPC ports.")
-    ssl_keyfile: str | None = option(None, "Its private key. Default: in the same file.")
-    ssl_ca_certs: str | None = option(None, "The PEM authorities that clients' certificates must come from.")
-    ssl_cert_reqs: int = option(0, "0 asks clients for no certificate; 2 requires one.")
     allowed_origins: list[str] | None = option(None, "The sites whose pages may call from a browser. Default: all.")
     allowed_methods: list[str] | None = option(None, "The methods that they may use. Default: all.")
     allowed_headers: list[str] | None = option(None, "The headers that they may send. Default: all.")
@@ -52,9 +42,6 @@ class ServerOptions(OpenAIOptions, TgiOptions, HostOptions, SplitOptions):
     def __post_init__(self) -> None:
         for base in ServerOptions.__bases__:
             base.__post_init__(self)  # type: ignore[attr-defined]
-        checks.text("host", self.host, 255)
-        for name in DEFAULT_PORTS:
-            checks.integer(name, getattr(self, name) or 0, 0, 65535)
         checks.number("drain_timeout", self.drain_timeout, 0, 86400)
         checks.number("log_stats_interval", self.log_stats_interval, 0, 86400, above_low=True)
         checks.integer("max_logprobs", self.max_logprobs, 0, MAX_LOGPROBS)
@@ -79,11 +66,6 @@ class ServerOptions(OpenAIOptions, TgiOptions, HostOptions, SplitOptions):
             raise InvalidInputError("each api_key must be printable ASCII, not empty, with no space at either end")
         if self.root_path and (self.root_path[0] != "/" or set(self.root_path) & set("{}?#")):
             checks.refuse("root_path", "a path that starts with /", self.root_path)
-        checks.one_of("ssl_cert_reqs", self.ssl_cert_reqs, (0, 2))
-        if bool(self.ssl_cert_reqs) != bool(self.ssl_ca_certs):
-            raise InvalidInputError("to check clients' certificates, give both ssl_ca_certs and ssl_cert_reqs 2")
-        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
-            raise InvalidInputError("ssl_keyfile and ssl_ca_certs need ssl_certfile")
 
     def check_request(self, request: Request) -> None:
         super().check_request(request)

@@ -27,9 +27,9 @@ from jax.sharding import Mesh
 from jaxserve import __version__
 from jaxserve.config import EngineOptions
 from jaxserve.errors import EngineStoppedError, InvalidInputError
+from jaxserve.hosts.options import HostOptions
 from jaxserve.models import kinds
 from jaxserve.parallel import mesh as meshes
-from jaxserve.parallel.options import HostOptions
 from jaxserve.runner import memory
 from jaxserve.text.tokenizer import Tokenizer
 

@@ -8,12 +8,12 @@ import grpc
 
 from jaxserve import files
 from jaxserve.errors import InvalidInputError
-from jaxserve.server.options import ServerOptions
+from jaxserve.net.options import NetOptions
 
 _MOST_BYTES = 1 << 24
 
 
-def load(options: ServerOptions) -> tuple[ssl.SSLContext, grpc.ServerCredentials] | tuple[None, None]:
+def load(options: NetOptions) -> tuple[ssl.SSLContext, grpc.ServerCredentials] | tuple[None, None]:
     if options.ssl_certfile is None:
         return None, None
     chain = _read("ssl_certfile", options.ssl_certfile)
@@ -37,17 +37,17 @@ def load(options: ServerOptions) -> tuple[ssl.SSLContext, grpc.ServerCredentials
     return context, grpc.ssl_server_credentials([(key, chain)], authorities, authorities is not None)
 
 
-def for_context_peers(options: ServerOptions) -> ssl.SSLContext | None:
+def for_context_peers(options: NetOptions, kv_ca_certs: str | None) -> ssl.SSLContext | None:
     """A server that has TLS calls with TLS too, and shows its certificate to a peer that asks."""
-    if not options.kv_ca_certs and options.ssl_certfile is None:
+    if not kv_ca_certs and options.ssl_certfile is None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if options.kv_ca_certs:
-        _read("kv_ca_certs", options.kv_ca_certs)
+    if kv_ca_certs:
+        _read("kv_ca_certs", kv_ca_certs)
         try:
-            context.load_verify_locations(options.kv_ca_certs)
+            context.load_verify_locations(kv_ca_certs)
         except ssl.SSLError:
-            raise InvalidInputError(f"kv_ca_certs must hold PEM certificates, got {options.kv_ca_certs!r}") from None
+            raise InvalidInputError(f"kv_ca_certs must hold PEM certificates, got {kv_ca_certs!r}") from None
     else:
         context.load_default_certs()
     if options.ssl_certfile is not None:  # which `load` has checked

@@ -13,9 +13,9 @@ from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.loop import describe
 from jaxserve.engine.start import start
 from jaxserve.errors import CheckpointError, EngineStoppedError, InvalidInputError
-from jaxserve.parallel import plans
-from jaxserve.parallel.hosts import End, Followers, Leader
-from jaxserve.parallel.options import HostOptions
+from jaxserve.hosts import plans
+from jaxserve.hosts.links import End, Followers, Leader
+from jaxserve.hosts.options import HostOptions
 from jaxserve.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("jaxserve")

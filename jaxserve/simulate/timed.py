@@ -21,13 +21,13 @@ from jaxserve.engine import intake
 from jaxserve.engine.loop import StepLoop
 from jaxserve.engine.watchdog import shared_file
 from jaxserve.errors import GenerationError
+from jaxserve.frontends.options import ServerOptions
 from jaxserve.metrics.recorder import Recorder
 from jaxserve.metrics.table import Table
+from jaxserve.net import ports
 from jaxserve.request import Event, Request
 from jaxserve.scheduler.plan import Plan
-from jaxserve.server import ports
 from jaxserve.server.control import Loaded, Ready, Start
-from jaxserve.server.options import ServerOptions
 from jaxserve.server.supervisor import _Process
 from jaxserve.simulate.work import Counts, Meter
 

@@ -1,0 +1,1 @@
+"""The ports that a server listens on, and their TLS."""
