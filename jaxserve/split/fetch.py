@@ -43,9 +43,10 @@ class Fetch:
 
     def run(self, peers: Sequence[Peer]) -> None:
         """Tries them in turn. One that takes over from another sends only what is still lacking."""
+        most = 1 if isinstance(self._order.source, Claim) else _MOST_ORDERS  # only one server has a claim's pages
         try:
             for peer in peers:
-                if self.failure is None or self._cancelled or self._orders == _MOST_ORDERS:
+                if self.failure is None or self._cancelled or self._orders == most:
                     break
                 try:
                     self._pull(peer)

@@ -35,31 +35,37 @@ class Peer:
         watch: wire.Watch,
         timeout: float,
     ) -> None:
-        self.address, self.secret, self.watch, self.timeout = address, secret, watch, timeout
+        self.address, self.tls, self.secret, self.watch, self.timeout = address, tls, secret, watch, timeout
         self.instance = b""  # as it last greeted
-        self._tls, self._fingerprint, self._failed, self._fault = tls, fingerprint, -_REST_SECONDS, ""
+        self._fingerprint, self._failed, self._fault = fingerprint, -_REST_SECONDS, ""
+        self._mute = False  # since a call timed out before its greeting, as on a host that is gone
+        self._trial: object = None  # of the one call that then waits for it
 
     @property
     def resting(self) -> bool:
-        return time.monotonic() < self._failed + _REST_SECONDS
+        return (self._mute and self._trial is not None) or time.monotonic() < self._failed + _REST_SECONDS
 
     @contextlib.contextmanager
     def call(self, opened: Callable[["Call"], None] = lambda call: None) -> Iterator["Call"]:
         """Gives a call whose peer has the secret and the same model. A fault of the socket's becomes a `PeerError`."""
-        call, patience = None, min(wire.GREETING_SECONDS, self.timeout)
+        call, greeted, patience = None, False, min(wire.GREETING_SECONDS, self.timeout)
+        self._trial = trial = object()
         try:
             call = Call(self, self._connect(patience))
             opened(call)
             self.watch.allow(call.time_out, patience)
-            self.instance = call.greet(self._fingerprint)
+            self.instance, self._mute, greeted = call.greet(self._fingerprint), False, True
             yield call
         except (OSError, PeerError) as error:
             if isinstance(error, TimeoutError) or (call and call.timed_out):
+                self._mute = not greeted
                 raise PeerError("it fell silent") from None
             if isinstance(error, OSError):
                 raise PeerError(f"its connection failed: {error.strerror or error!s:.300}") from None
             raise
         finally:
+            if self._trial is trial:
+                self._trial = None
             if call:
                 self.watch.forget(call.time_out)
                 call.close()
@@ -80,8 +86,8 @@ class Peer:
         host, _, port = self.address.rpartition(":")
         try:
             connected = socket.create_connection((host := host.strip("[]"), int(port)), seconds)
-            if self._tls:
-                connected = self._tls.wrap_socket(connected, server_hostname=host, do_handshake_on_connect=False)
+            if self.tls:
+                connected = self.tls.wrap_socket(connected, server_hostname=host, do_handshake_on_connect=False)
         except ValueError as error:  # as for a label of over 63 characters
             raise PeerError(f"its name cannot be used: {error}") from None
         return Connection(connected)
@@ -105,8 +111,15 @@ class Call:
     def greet(self, fingerprint: dict[str, str]) -> bytes:
         """Gives the peer's instance. Nothing of a prompt has been sent yet."""
         connection, secret, nonce = self._connection, self._peer.secret, os.urandom(wire.NONCE_BYTES)
-        connection.begin()
-        self._be_welcome(wire.PROTOCOL + nonce + secret.proof("knock", nonce))
+        try:
+            connection.begin()
+            verdict = self._show(wire.PROTOCOL + nonce + secret.proof("knock", nonce))
+        except ssl.SSLCertVerificationError:
+            raise
+        except (OSError, PeerError):  # whether an alert, a reset or an end comes first is a race, so none is named
+            guess = "have no TLS, or may not trust this server's certificate" if self._peer.tls else "need TLS"
+            raise PeerError(f"it hung up before its greeting: it may {guess}") from None
+        _check_welcome(verdict)
         if not secret.proves(connection.hear(wire.PROOF_BYTES), "context", nonce):
             raise MismatchError("it has another secret")
         greeting = connection.message(Greeting, _MOST_REPLY_BYTES)
@@ -121,7 +134,7 @@ class Call:
         if len(body := msgspec.msgpack.encode(order)) > wire.MOST_ORDER_BYTES:
             raise RefusedError(f"the prompt takes {len(body)} bytes, and the limit is {wire.MOST_ORDER_BYTES}")
         self._peer.watch.allow(self.time_out, self._peer.timeout)
-        self._be_welcome(self._peer.secret.proof("generation", self._challenge))
+        _check_welcome(self._show(self._peer.secret.proof("generation", self._challenge)))
         self._connection.send(body)
         offer = self._connection.message(Offer, _MOST_REPLY_BYTES)
         if offer.refusal is not None:
@@ -136,12 +149,15 @@ class Call:
         for array in block:
             self._connection.fill(array)
 
-    def _be_welcome(self, proof: bytes) -> None:
+    def _show(self, proof: bytes) -> bytes:
         self._connection.say(proof)
-        verdict = self._connection.hear(len(wire.WELCOME))
-        if verdict == wire.OTHER_SECRET:
-            raise MismatchError("it has another secret")
-        if verdict == wire.FULL:
-            raise RefusedError("it is full")
-        if verdict != wire.WELCOME:
-            raise PeerError("it is not a --kv-port of this version, or it needs TLS")
+        return self._connection.hear(len(wire.WELCOME))
+
+
+def _check_welcome(verdict: bytes) -> None:
+    if verdict == wire.OTHER_SECRET:
+        raise MismatchError("it has another secret")
+    if verdict == wire.FULL:
+        raise RefusedError("it is full")
+    if verdict != wire.WELCOME:
+        raise PeerError("it is not a --kv-port of this version, or it needs TLS")

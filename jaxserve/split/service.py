@@ -74,14 +74,18 @@ class Service:
             verdict = wire.FULL
         else:
             self._calls.add(call := Connection(caller))
-            self._threads.submit(self._run, call, nonce)
+            try:
+                self._threads.submit(self._run, call, nonce)
+            except RuntimeError as error:  # it is queued all the same, so a later thread will close it
+                logger.warning("A generation server's call is dropped: %s", error)
+                call.cut()
             return
         with caller, contextlib.suppress(OSError):
             caller.send(verdict)
 
     def _run(self, call: Connection, nonce: bytes) -> None:
         try:
-            self._watch.allow(call.cut, self._timeout)
+            self._watch.allow(call.cut, min(wire.GREETING_SECONDS, self._timeout))  # a knock can be replayed
             self._serve(call, nonce)
         except (OSError, PeerError):  # the caller has gone, or was too slow
             pass
@@ -99,6 +103,7 @@ class Service:
         call.send(encode(Greeting(challenge, bytes.fromhex(self._info.kv_instance), self._fingerprint)))
         if not self._secret.proves(call.hear(wire.PROOF_BYTES), "generation", challenge):
             return call.say(wire.OTHER_SECRET)
+        self._watch.allow(call.cut, self._timeout)
         call.say(wire.WELCOME)
         try:
             pull = self._checked(call.message(Order, wire.MOST_ORDER_BYTES))
