@@ -20,7 +20,8 @@ from jaxserve.scheduler.state import TOKEN, Job, State
 
 MOST_BYTES = 128 << 20
 _STRETCHES = 8  # the oldest is dropped whole, so the history is from 7/8 of its limit to all of it
-_ENTRY_BYTES, _PLAN_BYTES, _REQUEST_BYTES = 600, 1200, 800  # what Python spends on each, beside its contents
+# What Python spends on each, beside its contents.
+_ENTRY_BYTES, _PLAN_BYTES, _REQUEST_BYTES, _CHOICE_BYTES, _END_BYTES = 600, 1200, 800, 200, 80
 _NO_TOKENS = np.zeros(0, TOKEN)
 _NOBODY = Request(request_id="", prompt_token_ids=())
 
@@ -232,6 +233,7 @@ def _lean_job(job: Job) -> tuple[Job, int]:
     """With its size."""
     asked = Asked.of(job.request, job.prompt)
     size = sum(len(each.keys) + len(each.output) + len(each.guess) for each in (job, *job.followers))
+    size += _CHOICE_BYTES * len(job.followers) + _END_BYTES * len(job.ends)
     return _with_request(job, asked), asked.nbytes + size
 
 

@@ -61,7 +61,7 @@ class Mask:
             scored=scores_prompt(params),
             adapter=self.adapter(request.adapter),
             media=tuple(map(medium, request.media)),
-            retention=tuple((*each,) for each in request.retention),
+            retention=tuple((each.start, each.end, each.priority, each.seconds) for each in request.retention),
         )
 
     def job(self, job: Job, output: bytes) -> schema.Job:

@@ -1,7 +1,7 @@
 """Turns what a transition gave into its record. The writer and the player share it, so that theirs can be compared."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -115,8 +115,6 @@ def _running(state: State) -> set[str]:
     return set(state.names[state.columns.since != VACANT].tolist())
 
 
-def _gone(before: State, after: State) -> Iterable[str]:
-    names = _running(before) - _running(after)
-    if after.num_waiting < before.num_waiting:
-        names |= {job.request.request_id for job in before.waiting} - {job.request.request_id for job in after.waiting}
-    return (name for name in names if name not in after.waiting)
+def _gone(before: State, after: State) -> list[str]:
+    stopped = [name for name in _running(before) - _running(after) if name not in after.waiting]
+    return stopped + before.waiting.gone_from(after.waiting)

@@ -10,6 +10,7 @@ from jaxserve.config import EngineOptions
 from jaxserve.replay import container, export, folder
 from jaxserve.replay.history import Capture, Entry, History, Transition, hold
 from jaxserve.scheduler import Plan, State, schedule
+from jaxserve.scheduler.reset import drop_cache
 
 logger = logging.getLogger("jaxserve")
 
@@ -41,22 +42,21 @@ class Recorder:
         if after is not state or transition is hold:
             entry.plan = outcome if isinstance(outcome, Plan) else None
             self.history.add(state, after, entry)
-        if transition is schedule and (self._idle_steps or not outcome.num_tokens):
-            self._watch(stuck=not outcome.num_tokens and bool(after.num_waiting or after.num_running))
+        if transition is schedule and not outcome.num_tokens and _has_requests(after):
+            self._note_idle_step()
+        elif self._idle_steps and (transition in (schedule, drop_cache) or not _has_requests(after)):
+            self._idle_steps, self._onset = 0, None  # it runs again, or may now rest or sleep for any time
         return result
 
     def dump(self, cause: str) -> Path | None:
-        """Writes the history to a new file, and logs its path or why there is none. An engine crashes only once."""
+        """Writes the history to a new file, and logs its path or why there is none. A crash's file is the last."""
         with self._writing:
-            if cause == "crash" and self._crashed:
+            if self._crashed:
                 return None
-            self._crashed |= cause == "crash"
+            self._crashed = cause == "crash"
         return self._write(self.history.capture(), cause)
 
-    def _watch(self, *, stuck: bool) -> None:
-        if not stuck:
-            self._idle_steps, self._onset = 0, None
-            return
+    def _note_idle_step(self) -> None:
         self._idle_steps += 1
         if self._idle_steps == 1:
             self._idle_since = time.monotonic()
@@ -80,3 +80,7 @@ class Recorder:
             logger.warning("The scheduler's history is in %s. Read it with `jaxserve replay`", path)
             return path
         return None
+
+
+def _has_requests(state: State) -> bool:
+    return bool(state.num_waiting or state.num_running)

@@ -2,7 +2,7 @@
 
 Every later release must read these records, so none may change its fields or their meaning. They are written out here,
 apart from the scheduler's own types, which stay free to change. A new record or field needs a higher `VERSION`, and a
-new field a default.
+file of that version in `tests/replay/stored`. A new field also needs a default.
 
 Requests and pins are numbered by their place in `Recording.names`. Full pages are numbered by their contents, as
 `standins.py` says. Times are seconds of `time.monotonic`.

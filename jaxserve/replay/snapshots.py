@@ -162,7 +162,7 @@ def request(record: schema.Request, limits: Limits) -> Request:
         priority=record.priority,
         adapter=_adapter(record.adapter),
         media=tuple(map(_medium, record.media)),
-        retention=tuple(Retention(*each) for each in record.retention),
+        retention=tuple(Retention(start=a, end=b, priority=p, seconds=s) for a, b, p, s in record.retention),
     )
 
 

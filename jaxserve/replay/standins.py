@@ -15,7 +15,7 @@ from jaxserve.replay.schema import Ints, packed, unpacked
 from jaxserve.scheduler.pages import KEY_BYTES, split_keys
 from jaxserve.scheduler.state import TOKEN
 
-FAILED, END, FIRST_PAGE = -1, 1, 2
+FAILED, END = -1, 1
 
 
 class Numbers[T: Hashable](dict[T, int]):

@@ -1,7 +1,7 @@
 """Says in words what became of a request, and why. Ids are users' text, so each is shown as a quoted literal."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxserve.replay import schema
 from jaxserve.replay.lives import Life, Lives, Phase, reason_for
@@ -38,7 +38,7 @@ class _Spell:
     """All the steps of a phase in which a request waited for one reason."""
 
     first: int
-    other: int | None
+    others: dict[int | None, None] = field(default_factory=dict)  # whom it waited for, in that order
     steps: int = 0
     seconds: float = 0.0
 
@@ -99,13 +99,16 @@ def _waits(lives: Lives, name: int, phase: Phase) -> Iterator[str]:
     steps, spells = lives.recording.steps, dict[str, _Spell]()
     for place, seconds in lives.plans(phase.first, phase.last):
         if found := reason_for(name, steps[place].why, queued=phase.kind != "running"):
-            spell = spells.setdefault(found[0], _Spell(place, found[1]))
+            spell = spells.setdefault(found[0], _Spell(place))
+            spell.others[found[1]] = None
             spell.steps, spell.seconds = spell.steps + 1, spell.seconds + seconds
     for reason, spell in spells.items():
-        text = REASONS.get(reason, reason) + ("" if spell.other is None else f" {lives.client_id(spell.other)!r}")
-        if reason == "behind" and spell.other is not None:
-            reason, _ = reason_for(spell.other, steps[spell.first].why, queued=False) or (reason, None)
+        other, *later = spell.others
+        text = REASONS.get(reason, reason) + ("" if other is None else f" {lives.client_id(other)!r}")
+        if reason == "behind" and other is not None:
+            reason, _ = reason_for(other, steps[spell.first].why, queued=False) or (reason, None)
             text += f", for which {REASONS.get(reason, reason)}" if reason != "behind" else ""
+        text += f", and then {len(later)} more" * bool(later)
         verb = "got no token" if phase.kind == "running" else "waited"
         yield f"{_INDENT}  {verb} in {spell.steps} step{'s' * (spell.steps > 1)} ({spell.seconds:.3f} s): {text}"
         yield from _holders(lives, spell.first, reason)
@@ -140,11 +143,7 @@ def _ending(lives: Lives, life: Life) -> Iterator[str]:
         yield f"{lives.time(None):10.3f} s  the recording ends"
     elif not isinstance(lives.recording.steps[last].input, schema.Commit):
         beams = life.request is not None and life.request.beams
-        by = (
-            "the end of its search, or by its client"
-            if beams
-            else "its client, a stop string or an error in its set-up"
-        )
+        by = "its search or its client" if beams else "its client, a stop string or an error in its set-up"
         yield f"{lives.time(last):10.3f} s  ended by {by}"
 
 

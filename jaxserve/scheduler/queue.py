@@ -44,6 +44,11 @@ class Queue:
         entry = _find(self._ranks, request_id)
         return entry and _find(self._jobs, entry[1])
 
+    def gone_from(self, later: "Queue") -> list[str]:
+        """The ids that a later queue lacks. The runs that the two share are not searched."""
+        shared = set(map(id, later._ranks))
+        return [name for run in self._ranks if id(run) not in shared for name, _ in run if name not in later]
+
     def changed(self, *, remove: Iterable["Job"] = (), add: Iterable["Job"] = ()) -> "Queue":
         """Jobs are known by their ranks, so a newer form of one may stand for it in `remove`."""
         jobs, ranks, length, paused = list(self._jobs), list(self._ranks), self._length, self.num_paused

@@ -7,16 +7,17 @@ import stat
 import threading
 import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from jaxserve import InvalidInputError, SamplingParams
+from jaxserve import InvalidInputError, SamplingParams, scheduler
 from jaxserve.config import EngineOptions
 from jaxserve.replay import container, folder, player, recorder, schema
 from jaxserve.replay.history import History
 from jaxserve.request import Media
-from jaxserve.scheduler import transfers
+from jaxserve.scheduler import reset, transfers
 from tests.replay.traffic import Loop, ask
 
 
@@ -61,6 +62,24 @@ def test_the_history_is_bounded_in_bytes():
     assert most / 2 < kept < most * 1.1 and player.play(loop.recording()) is None
 
 
+@pytest.mark.parametrize("params", [{"stop_token_ids": range(1000, 2000)}, {"n": 256}])
+def test_what_snapshots_keep_of_stop_tokens_and_choices_is_counted(params):
+    loop = Loop(steps=8, max_num_seqs=256, num_pages=1024, enable_prefix_caching=False)
+    loop.submit(ask("all", 2, 9, n=256))  # so the others wait
+    loop.step(3)
+    history = loop.ledger.recorder.history = History(loop.state, 2)
+    counted = history.nbytes
+    tracemalloc.start()
+    try:
+        loop.submit(*(replace(ask(str(n), 2), params=SamplingParams(max_tokens=1, **params)) for n in range(40)))
+        loop.step(2)
+        loop.apply(scheduler.abort, list(map(str, range(40))))
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert 1 << 20 < kept < 1.2 * (history.nbytes - counted)
+
+
 def test_files_are_private_and_few_and_others_are_left(tmp_path):
     loop, place = Loop(tmp_path / "new").run(ask("a", 2, 1)), tmp_path / "new"
     paths = [loop.ledger.dump("signal")]
@@ -68,7 +87,7 @@ def test_files_are_private_and_few_and_others_are_left(tmp_path):
     paths += [loop.ledger.dump("signal") for _ in range(folder.MOST_FILES + 1)]
     assert sorted(place.iterdir()) == [place / "0-kept.replay", *paths[2:]]
     assert [stat.S_IMODE(path.stat().st_mode) for path in (place, paths[-1])] == [0o700, 0o600]
-    assert loop.ledger.dump("crash") and not loop.ledger.dump("crash")
+    assert loop.ledger.dump("crash") and not loop.ledger.dump("crash") and not loop.ledger.dump("stall")
 
 
 def test_a_full_disk_is_logged_and_loses_no_file(tmp_path, monkeypatch, caplog):
@@ -96,13 +115,40 @@ def test_another_thread_can_dump_while_a_transition_hangs(tmp_path):
     assert recording.steps[-1].outcome.gone == (0,) and player.play(recording) is None
 
 
-def test_a_scheduler_that_makes_no_progress_is_written_once_with_what_led_to_it(tmp_path, monkeypatch):
+@pytest.fixture
+def written(tmp_path):
     def written():
         for thread in threading.enumerate():
             if thread.name == "jaxserve-replay":
                 thread.join()
         return list(tmp_path.iterdir())
 
+    return written
+
+
+@pytest.mark.parametrize("rest", ["idle", "asleep"])
+def test_a_long_rest_before_a_short_wait_is_no_stall(tmp_path, monkeypatch, written, rest):
+    clock, request = SimpleNamespace(monotonic=lambda: now), ask("b", 40, first=100)
+    monkeypatch.setattr(recorder, "time", clock)
+    now = 0.0
+    loop = Loop(tmp_path).run(ask("a", 4))  # its last step launches nothing
+    keys = transfers.keys_of(request, loop.limits)
+    if rest == "asleep":
+        loop.apply(transfers.expect, "b", keys)
+        loop.submit(request)
+        loop.step(2)
+        loop.apply(reset.drop_cache)
+    now = 3600.0
+    loop.apply(transfers.expect, "b", keys)
+    loop.submit(*[request] * (rest == "idle"))
+    loop.step(70)
+    assert not written()
+    now += recorder.STALL_SECONDS + 1
+    loop.step()
+    assert written()
+
+
+def test_a_scheduler_that_makes_no_progress_is_written_once_with_what_led_to_it(tmp_path, monkeypatch, written):
     loop = Loop(tmp_path, steps=128, num_pages=16).run(first := ask("a", 40, 1))
     loop.apply(transfers.pin, "kept:a", transfers.keys_of(first, loop.limits))
     loop.submit(ask("b", 40, first=100))

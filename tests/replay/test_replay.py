@@ -18,8 +18,10 @@ from hypothesis import strategies as st
 import jaxserve
 from jaxserve import scheduler
 from jaxserve.replay import export, player, schema
+from jaxserve.replay.history import History
 from jaxserve.replay.lives import Lives
 from jaxserve.scheduler import invariants, pages, policy
+from jaxserve.scheduler.queue import Queue
 from jaxserve.scheduler.state import Columns, Draft, Job
 from tests.conftest import examples
 from tests.replay.traffic import Loop, Traffic, ask
@@ -40,6 +42,15 @@ def test_any_history_replays(seed):
     assert ends == seen[len(seen) - len(ends) :]
     live = {recording.names[n].id for n, life in Lives(recording).by_name.items() if life.phases[-1].last is None}
     assert live == {job.request.request_id for job in (*state.waiting, *state.jobs) if job}
+
+
+@examples(10)
+@given(st.integers(0, 2**32), st.integers(1, 100_000))
+def test_a_history_that_is_cut_for_its_size_may_start_at_any_transition(seed, most_bytes):
+    traffic = Traffic(seed)
+    traffic.ledger.recorder.history = History(traffic.state, 4096, most_bytes)
+    for _ in range(6):
+        assert player.play(traffic.go(1).recording()) is None
 
 
 def test_the_histories_reach_every_transition_and_every_part_of_a_snapshot():
@@ -82,6 +93,20 @@ def test_hits_on_output_and_stops_replay_though_the_file_has_no_tokens():
     outcomes = [replaying.apply(step.input) for step in recording.steps]
     assert [cached for each in outcomes if each.plan for *_, cached in each.plan.admitted] == [0, 12, 0]
     assert [end for each in outcomes for end in each.ended] == [(0, 0, "stop"), (1, 0, "stop"), (2, 0, "stop")]
+
+
+def test_a_cancel_costs_a_dump_and_a_replay_no_pass_over_the_queue(monkeypatch):
+    loop, passes = Loop(), []
+    loop.submit(*(ask(str(number), 1) for number in range(300)))
+    cancelled = [[str(number), "unknown"] for number in range(0, 300, 7)]
+    for names in cancelled:
+        loop.apply(scheduler.abort, names)
+    jobs = Queue.__iter__
+    monkeypatch.setattr(Queue, "__iter__", lambda queue: passes.append(len(queue)) or jobs(queue))
+    recording = loop.recording()
+    assert player.play(recording) is None and sum(passes) < 1000
+    gone = [[recording.names[name].id for name in step.outcome.gone] for step in recording.steps[1:]]
+    assert gone == [names[:1] for names in cancelled]
 
 
 def crowded():
