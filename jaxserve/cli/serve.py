@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from typing import Annotated, Any
 
 import typer
@@ -45,6 +46,8 @@ def serve(
     vLLM's flags and --config file, and TGI's flags and variables, are taken too, or refused with advice.
     """
     log_to_stderr(as_json=flags["json_output"])
+    # The supervisor takes this signal over. It must not end a gateway, a follower or a shard.
+    signal.signal(signal.SIGUSR1, lambda *_: logger.warning("SIGUSR1 writes no history: this process has no scheduler"))
     if variables := context.meta["variables"]:
         logger.info("Taken from the environment: %s", ", ".join(variables))
     try:

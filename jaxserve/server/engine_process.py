@@ -74,8 +74,10 @@ def _obey(supervisor: Supervisor, ledgers: list["Ledger"]) -> None:
             supervisor.report(Dumping())
             ledgers[0].dump("stall")
             supervisor.report(Failed(order.reason))
-        elif ledgers:
+        elif ledgers and ledgers[0].recorder:
             ledgers[0].dump("signal")
+        else:
+            logger.warning("SIGUSR1 writes no history: %s", "none is kept" if ledgers else "the model is still loading")
     os._exit(1)
 
 

@@ -117,7 +117,9 @@ class Engine:
         if (overrides := self.folder / "engine-info.json").exists():
             self.info = msgspec.convert(msgspec.to_builtins(self.info) | json.loads(overrides.read_text()), EngineInfo)
         self.live, self.made = {}, {}
-        self.ledger = SimpleNamespace(dump=lambda cause: (self.folder / f"dumped-{cause}").touch())
+        self.ledger = SimpleNamespace(
+            recorder=options.replay_dir, dump=lambda cause: (self.folder / f"dumped-{cause}").touch()
+        )
         if (self.folder / "fail-start").exists():
             raise MemoryError("the card is full\nand this line is not shown")
         if (self.folder / "stall-start").exists():
