@@ -31,6 +31,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SIGNALS = (*_STOP_SIGNALS, signal.SIGUSR1)
 _EXIT_SECONDS = 5.0  # from the order to halt to SIGKILL
 _FAILING_SECONDS = 2.0  # after a hang, in which probes and callers get an answer in place of a closed port
+_STACKS_SECONDS = 0.5  # of those. Stacks are read with no lock, so a thread that runs meanwhile may crash the engine
 _DUMP_SECONDS = 20.0  # for the engine to write its history then
 
 
@@ -107,9 +108,11 @@ class _Watch:
     def _fail(self, reason: str) -> NoReturn:
         logger.error("A step hangs. The engine's threads are here:")
         os.kill(self._engine.pid, watchdog.ALARM)
-        for process in (*self._front_ends, self._engine):
+        for process in self._front_ends:
             process.link.send(Hung(reason))
-        time.sleep(_FAILING_SECONDS)
+        time.sleep(_STACKS_SECONDS)
+        self._engine.link.send(Hung(reason))
+        time.sleep(_FAILING_SECONDS - _STACKS_SECONDS)
         if self._engine.link.receive() == [Dumping()]:
             select.select([self._engine], [], [], _DUMP_SECONDS)
         raise EngineStoppedError(reason)
