@@ -6,7 +6,9 @@ import sys
 import time
 
 import jax
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM, AsyncLLM, EngineStoppedError, InvalidInputError, SamplingParams
 from jaxserve.engine import exhaustion, watchdog
@@ -14,6 +16,7 @@ from jaxserve.engine.watchdog import Pulse, Watchdog
 from jaxserve.runner.page_memory import PageMemory
 from jaxserve.runner.programs import Program
 from jaxserve.runner.step import Runner
+from tests.checkpoints import write_tiny_llama
 from tests.engine.conftest import SMALL
 from tests.server import fake_engine
 from tests.server.fake_engine import HOLD, exhaust, inject, release
@@ -47,6 +50,22 @@ def test_a_card_that_runs_out_is_recognised():
     with pytest.raises(Exception) as caught:
         jax.numpy.ones(1 << 40, "int8").block_until_ready()
     assert exhaustion.is_exhaustion(caught.value)
+
+
+@pytest.mark.slow
+def test_an_infinite_logit_fails_only_the_requests_in_which_it_is_positive(tmp_path):
+    """One weight of the head is infinite, so the other sign must fail exactly the other prompts."""
+    tensors, failed = load_file((folder := write_tiny_llama(tmp_path)) / "model.safetensors"), []
+    prompts, settings = [[token] for token in range(100, 116)], [{"temperature": 0}, {}, {"repetition_penalty": 1.2}]
+    for weight in (np.inf, -np.inf):
+        tensors["lm_head.weight"][50, 0] = weight
+        save_file(tensors, folder / "model.safetensors")
+        with LLM(folder, skip_tokenizer_init=True, **SMALL) as llm:
+            for its in settings:
+                results = llm.generate(prompts, SamplingParams(max_tokens=1, **its))
+                failed.append([result.outputs[0].finish_reason == "error" for result in results])
+    assert 0 < sum(failed[0]) < len(prompts)
+    assert failed == [failed[0]] * 3 + [[not one for one in failed[0]]] * 3
 
 
 def test_async_llm_gives_up_a_step_that_hangs(tmp_path, monkeypatch):

@@ -157,3 +157,20 @@ def test_a_followers_fault_is_told_by_the_leader(folder, tmp_path, fault):
         assert replica.leader.exit_status() == replica.follower.exit_status() == 1
         told = {"flag": "parallel_size is 2 on host 0, but 4 on host 1", "checkpoint": "host 1 (127.0.0.1) failed: "}
         assert told[fault] in replica.leader.log
+
+
+@pytest.mark.slow
+def test_a_follower_that_hangs_with_the_gil_ends_with_its_leader(folder, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys
+if "--node-rank=1" in sys.orig_argv:
+    from jaxserve.hosts import plans
+    from tests.server.fake_engine import hang_with_the_gil
+    plans.follow = lambda runner, grammars, receive: hang_with_the_gil(receive())
+""")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Replica(folder, *ONE_BUCKET, "--step-timeout=2") as replica:
+        with fails("UNAVAILABLE", "a step hangs"):
+            list(replica.ready().leader.stub.GenerateStream(ask(**ENDLESS), timeout=PATIENCE))
+        assert replica.leader.exit_status() == 1
+        assert replica.follower.exit_status() != 0

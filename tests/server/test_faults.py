@@ -158,13 +158,15 @@ def test_a_step_that_fails_tells_every_client_why(start, tmp_path, fault, reason
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["engine_process", "front_end_process", None])
-def test_no_client_takes_a_killed_process_for_the_end_of_its_text(start, victim):
+@pytest.mark.parametrize(
+    ("victim", "reason"), [("engine_process", "the engine "), ("front_end_process", ""), (None, " has stopped")]
+)
+def test_no_client_takes_a_killed_process_for_the_end_of_its_text(start, victim, reason):
     with start("--api-server-count=2") as server:
         children = server.ready().children()
         with held_calls(server) as ends:
             (server.children(victim)[0] if victim else server.process).kill()
-        assert_all_failed(ends)
+        assert_all_failed(ends, reason)
         assert server.exit_status() == (1 if victim else -signal.SIGKILL)
         eventually(lambda: all(map(is_gone, children)))
 
