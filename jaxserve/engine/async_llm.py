@@ -7,6 +7,7 @@ import socket
 import uuid
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
@@ -184,11 +185,15 @@ class AsyncLLM:
     async def _between_steps[T](self, call: Callable[[], T]) -> T:
         errand = self._errands.put(call)
         try:
-            while not errand.done():
-                await self._client.stats()  # gives the loop a turn, and raises if it has stopped
-            return errand.result()
+            await self._until_done(errand)
         finally:
-            errand.cancel()
+            if not errand.cancel():  # it has begun, and a cancelled caller may go on to donate what it reads
+                await self._until_done(errand)
+        return errand.result()
+
+    async def _until_done(self, errand: Future[Any]) -> None:
+        while not errand.done():
+            await self._client.stats()  # gives the loop a turn, and raises if it has stopped
 
     def _results(
         self, open_stream: Callable[..., Awaitable[Stream]], params: SamplingParams | None, request_id: str | None

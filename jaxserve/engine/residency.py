@@ -32,6 +32,7 @@ class Residency:
 
     def update_weights(self, checked: "Sequence[Checked]") -> int:
         engine, reloader = self._engine, self._engine.runner.reloader
+        reloader.check_again(checked)
         self._drop_cache()
         try:
             reloader.write(checked)

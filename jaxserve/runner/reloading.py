@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 from jaxtyping import Array
 
@@ -26,7 +27,7 @@ from jaxserve.parallel import rules
 from jaxserve.runner.forward import Weights
 
 # What a module's arrays do not show, and changes its results.
-_SETTINGS = ("model_type", "num_heads", "num_kv_heads", "rms_norm_eps", "rope")
+_SETTINGS = ("model_type", "num_layers", "num_heads", "num_kv_heads", "rms_norm_eps", "rope")
 
 
 class _Cut(NamedTuple):
@@ -38,10 +39,19 @@ class _Cut(NamedTuple):
     spans: tuple[tuple[tuple[int, int], ...], ...] = ()  # for each shard, its runs of that axis
 
 
+class _Form(NamedTuple):
+    """How a caller's array lies in memory."""
+
+    dtype: np.dtype
+    sharding: Sharding
+    order: Layout | None  # of its axes; None for the usual one, which the steps are compiled for
+
+
 class Checked(NamedTuple):
     """One weight that fits, and what makes its shards with no further compile."""
 
-    array: Array
+    name: str
+    array: Array  # the caller's own
     cutter: Callable[[Array], Sequence[Array]]
 
 
@@ -57,8 +67,8 @@ class Reloader:
         checked = self.check(module, "a module")
         self.write(checked)
         if not self._weights.outline.quantization:
-            kinds = [(cut, each.array.sharding) for cut, each in zip(self._cuts.values(), checked, strict=True)]
-            _compile_cutters((cut, np.dtype(dtype), layout) for cut, layout in kinds for dtype in (cut.dtype, "f4"))
+            kinds = [(self._cuts[name], _form_of(array)) for name, array, _ in checked]
+            _compile_cutters((cut, form._replace(dtype=np.dtype(t))) for cut, form in kinds for t in (cut.dtype, "f4"))
 
     def check(self, given: Any, call: str = "update_weights") -> list[Checked]:
         """Does all that can be done while the old weights serve, and raises unless the new ones fit. For any thread."""
@@ -71,19 +81,23 @@ class Reloader:
                 raise InvalidInputError(f"the weights {problem} {min(names)!r}{more}{self._hint()}")
         for name, cut in cuts.items():
             _check_fit(name, arrays[name], cut)
-        # If the step that makes them has failed, it shows here.
-        with meshes.apart():
-            sources = [_normalised(array) for array in jax.block_until_ready([arrays[name] for name in cuts])]
-        keys = [(cut, array.dtype, array.sharding) for cut, array in zip(cuts.values(), sources, strict=True)]
-        _compile_cutters(keys)
-        return [Checked(array, _cutter(*key)) for array, key in zip(sources, keys, strict=True)]
+        jax.block_until_ready(arrays)  # if the step that makes them has failed, it shows here
+        keys = {name: (cut, _form_of(arrays[name])) for name, cut in cuts.items()}
+        _compile_cutters(keys.values())
+        return [Checked(name, arrays[name], _cutter(*key)) for name, key in keys.items()]
+
+    def check_again(self, checked: Sequence[Checked]) -> None:
+        """Another thread or task may have donated them while the update waited for its turn."""
+        for name, array, _ in checked:
+            check_array(name, array)
 
     def write(self, checked: Sequence[Checked]) -> None:
         """Returns once the caller's arrays have been read. If it raises, no weights are left: a mix must not serve."""
         try:
-            for index, (weight, cut) in enumerate(zip(checked, self._cuts.values(), strict=True)):
+            for index, (name, array, cutter) in enumerate(checked):
                 self._free(index)
-                self._weights.arrays[index] = jax.block_until_ready(self._placed(weight.cutter(weight.array), cut))
+                placed = self._placed(cutter(_normalised(array)), self._cuts[name])
+                self._weights.arrays[index] = jax.block_until_ready(placed)
         except BaseException:
             self.discard()
             raise
@@ -133,15 +147,20 @@ class Reloader:
     def _check_settings(self, given: Any) -> None:
         if not isinstance(config := getattr(given, "config", None), ModelConfig):  # a state has none
             return
-        pairs = {name: (getattr(config, name), getattr(self._config, name)) for name in _SETTINGS}
-        pairs["quantization"] = given.quantization, self._weights.outline.quantization
-        for name, (theirs, ours) in pairs.items():
-            if theirs != ours:
-                raise InvalidInputError(f"the module's {name} is {theirs}, but that of the served model is {ours}")
+        for name in _SETTINGS:
+            _check_same(name, getattr(config, name), getattr(self._config, name))
+        _check_same("quantization", given.quantization, self._weights.outline.quantization)
+        length = min(config.length(None), self._config.length(None))
+        _check_same("window in each layer", config.limited(length).windows, self._config.limited(length).windows)
 
     def _hint(self) -> str:
         quantization = self._weights.outline.quantization
         return f". With quantization {quantization}, they must come quantised so" if quantization else ""
+
+
+def _check_same(name: str, theirs: object, ours: object) -> None:
+    if theirs != ours:
+        raise InvalidInputError(f"the module's {name} is {theirs}, but that of the served model is {ours}")
 
 
 def _check_fit(name: str, array: Any, cut: _Cut) -> None:
@@ -152,18 +171,25 @@ def _check_fit(name: str, array: Any, cut: _Cut) -> None:
         raise InvalidInputError(f"{name} must be {' or '.join(types)}, got {array.dtype}")
 
 
+def _form_of(array: Array) -> _Form:
+    order: Any = array.format.layout
+    is_usual = order is None or order.major_to_minor == tuple(range(array.ndim))
+    return _Form(array.dtype, _plain_sharding(array.sharding), None if is_usual else order)
+
+
 def _normalised(array: Array) -> Array:
-    """The same buffers, under a sharding that does not depend on how the caller's mesh or layout is spelled."""
-    if isinstance(array.sharding, NamedSharding):
-        sharding = _plain_sharding(array.sharding)
-        return jax.make_array_from_single_device_arrays(
-            array.shape, sharding, [x.data for x in array.addressable_shards]
-        )
-    return array
+    """The same buffers, under their plain sharding."""
+    if not isinstance(array.sharding, NamedSharding):
+        return array
+    buffers = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, _plain_sharding(array.sharding), buffers)
 
 
 @functools.lru_cache(256)
-def _plain_sharding(sharding: NamedSharding) -> Sharding:
+def _plain_sharding(sharding: Sharding) -> Sharding:
+    """One that does not depend on how the caller's mesh or layout is spelled."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
     mesh = sharding.mesh
     if mesh.size == 1:
         return make_single_device_sharding(mesh.devices.item())
@@ -174,15 +200,16 @@ def _plain_sharding(sharding: NamedSharding) -> Sharding:
     return NamedSharding(Mesh(mesh.devices, mesh.axis_names), PartitionSpec(*spec))
 
 
-def _compile_cutters(keys: Iterable[tuple[_Cut, np.dtype, Sharding]]) -> None:
+def _compile_cutters(keys: Iterable[tuple[_Cut, _Form]]) -> None:
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda key: _cutter(*key), set(keys)))
 
 
 @functools.cache
-def _cutter(cut: _Cut, dtype: np.dtype, sharding: Sharding) -> Callable[[Array], Sequence[Array]]:
+def _cutter(cut: _Cut, form: _Form) -> Callable[[Array], Sequence[Array]]:
     """Its results are new arrays, each whole on every one of the caller's devices."""
-    if cut.axis is None and dtype == cut.dtype and sharding.num_devices == 1:
+    dtype, sharding, order = form
+    if cut.axis is None and dtype == cut.dtype and sharding.num_devices == 1 and order is None:
         return lambda array: (jax.device_put(array, sharding, may_alias=False),)
     whole = NamedSharding(sharding.mesh, PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
 
@@ -194,9 +221,8 @@ def _cutter(cut: _Cut, dtype: np.dtype, sharding: Sharding) -> Callable[[Array],
             jnp.concatenate([lax.slice_in_dim(array, *run, axis=axis) for run in runs], axis) for runs in cut.spans
         )
 
-    return (
-        jax.jit(shards, out_shardings=whole).lower(jax.ShapeDtypeStruct(cut.shape, dtype, sharding=sharding)).compile()
-    )
+    given = jax.ShapeDtypeStruct(cut.shape, dtype, sharding=Format(order, sharding) if order else sharding)
+    return jax.jit(shards, out_shardings=whole).lower(given).compile()
 
 
 def _copy_on(device: jax.Device, array: Array) -> Array:

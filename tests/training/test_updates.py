@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental.layout import Format, Layout
 
 from jaxserve import LLM, EngineAsleepError, EngineStoppedError, InvalidInputError, SamplingParams
 from jaxserve.models import load_model
 from jaxserve.runner import reloading
-from tests.checkpoints import write_tiny_llama
+from tests.checkpoints import of_family, write_tiny_llama
 from tests.engine.test_speculation import speculating
 from tests.training.conftest import (
     PROMPT,
@@ -100,6 +101,36 @@ def test_the_caller_may_donate_its_arrays_and_the_engine_never_harms_them(llm, m
         llm.update_weights(mine)
 
 
+def by_columns(array):
+    """As a step that is compiled with automatic layouts may leave it."""
+    return jax.device_put(array, Format(Layout(tuple(reversed(range(array.ndim)))), array.sharding))
+
+
+def test_arrays_may_have_their_axes_in_any_order_in_memory(llm, models, references):
+    llm.update_weights(jax.tree.map(by_columns, models[1]))
+    assert_made_by(references[1], llm.generate([PROMPT], greedy())[0])
+
+
+def test_weights_that_diverged_leave_no_nan_behind(llm, models, references):
+    llm.update_weights(jax.tree.map(lambda array: jax.device_put(np.full_like(array, np.nan)), models[0]))
+    results = llm.generate([[first, *PROMPT] for first in range(6)], greedy())
+    assert {result.outputs[0].finish_reason for result in results} == {"error"}
+    llm.update_weights(models[1])
+    assert_made_by(references[1], llm.generate([PROMPT], greedy())[0])
+
+
+def test_arrays_that_are_donated_while_the_update_waits_change_nothing(llm, models, references):
+    mine = copied(models[1])
+    with concurrent.futures.ThreadPoolExecutor(1) as updater, llm._step_lock:
+        asked = updater.submit(llm.update_weights, mine)
+        while not llm._step_lock._next.locked():
+            threading.Event().wait(0.001)
+        mine.norm.weight.get_value().delete()
+    with pytest.raises(InvalidInputError, match=r"norm\.weight has been deleted or donated"):
+        asked.result()
+    assert_made_by(references[0], llm.generate([PROMPT], greedy())[0])
+
+
 def changed(model, **entries):
     state = nnx.to_pure_dict(nnx.state(model)) | entries
     return {name: value for name, value in state.items() if value is not None}
@@ -134,6 +165,17 @@ def test_what_is_no_module_or_is_another_model_is_refused(llm, models, tmp_path)
         jax.jit(llm.update_weights)(models[1])
     with pytest.raises(InvalidInputError, match="the module's rope is"):
         llm.update_weights(load_model(write_tiny_llama(tmp_path, **SHAPE, rope_theta=500.0)))
+
+
+def test_a_module_with_another_window_is_refused_unless_no_text_would_show_it(tmp_path):
+    def with_window(size, **options):
+        shape = of_family("mistral", num_hidden_layers=1, sliding_window=size)
+        return load_model(write_tiny_llama(tmp_path / str(size), **shape), **options)
+
+    with LLM(with_window(100), **SMALL) as llm:
+        assert llm.update_weights(with_window(200)) == 1
+        with pytest.raises(InvalidInputError, match=r"window in each layer is \(16,\), but .* is \(None,\)"):
+            llm.update_weights(with_window(16))
 
 
 def test_a_copy_that_fails_midway_leaves_no_mix_serving(llm, models, references, monkeypatch):
