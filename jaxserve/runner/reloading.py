@@ -20,6 +20,7 @@ from jaxtyping import Array
 
 from jaxserve.errors import InvalidInputError
 from jaxserve.models.config import DTYPES, ModelConfig
+from jaxserve.models.families import FAMILIES
 from jaxserve.models.given import check_array, named_arrays, weight_name
 from jaxserve.models.streamed import is_hosted
 from jaxserve.parallel import mesh as meshes
@@ -109,6 +110,8 @@ class Reloader:
             self._free(index)
 
     def check_supported(self, call: str) -> None:
+        if self._config.model_type not in FAMILIES:  # `load_model` gives no such module
+            raise InvalidInputError(f"{call} cannot be used with an encoder-decoder model")
         if any(map(is_hosted, self._shapes)):
             raise InvalidInputError(f"{call} cannot be used with gpu_weights_percent below 1")
         if self._mesh and self._mesh.is_multi_process:

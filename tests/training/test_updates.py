@@ -15,6 +15,7 @@ from jaxserve.models import load_model
 from jaxserve.runner import reloading
 from tests.checkpoints import of_family, write_tiny_llama
 from tests.engine.test_speculation import speculating
+from tests.seq2seq.checkpoints import write_t5
 from tests.training.conftest import (
     PROMPT,
     SHAPE,
@@ -257,3 +258,14 @@ def test_an_engine_from_a_checkpoint_takes_them_and_keeps_its_draft_model(folder
 def test_engines_that_cannot_take_them_say_why(folders, models, options, message):
     with LLM(folders[0], **SMALL, **options) as llm, pytest.raises(InvalidInputError, match=message):
         llm.update_weights(models[1])
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_keeps_the_weights_that_nothing_could_replace(tmp_path):
+    with LLM(write_t5(tmp_path), kv_cache_tokens=512, max_num_seqs=2, max_num_batched_tokens=8) as llm:
+        [before] = llm.generate("the water", greedy())
+        with pytest.raises(InvalidInputError, match="sleep at level 2 cannot be used with an encoder-decoder"):
+            llm.sleep(level=2)
+        llm.sleep()
+        llm.wake_up()
+        assert llm.generate("the water", greedy())[0].outputs == before.outputs
