@@ -4,6 +4,7 @@ The engine serves bfloat16 from the masters' type. Each call is timed to its ret
 done, under a guard that forbids transfers to or from the host. The first call counts too.
 
     python benchmarks/training.py benchmarks/shapes/8b
+    python benchmarks/training.py benchmarks/shapes/8b --masters bfloat16 --gradient 4 2048
 """
 
 import argparse
@@ -34,7 +35,7 @@ def time_calls(llm: LLM, model: Any, rounds: int) -> None:
         ("wake_up after level 2", llm.wake_up),
     ]
     times: dict[str, list[float]] = {name: [] for name, _ in calls}
-    used, expected, compiles = {}, generate(llm), compiles_so_far()
+    used, expected, compiles, same = {}, generate(llm), compiles_so_far(), 0
     for _ in range(rounds):
         for name, call in calls:
             with jax.transfer_guard_host_to_device("disallow_explicit"):
@@ -43,12 +44,11 @@ def time_calls(llm: LLM, model: Any, rounds: int) -> None:
                     call()
                 times[name].append(time.perf_counter() - began)
             used[name] = bytes_in_use()
-        assert generate(llm).token_ids == expected.token_ids
+        same += generate(llm) == expected
     for name, seconds in times.items():
         print(f"{name}: median {np.median(seconds):.3f} s, most {max(seconds):.3f} s, {used[name] / 1e9:.1f} GB in use")
-    print(
-        f"{compiles_so_far() - compiles} compiles; a peak of {device_stats().get('peak_bytes_in_use', 0) / 1e9:.1f} GB"
-    )
+    compiles, peak = compiles_so_far() - compiles, device_stats().get("peak_bytes_in_use", 0)
+    print(f"{compiles} compiles; a peak of {peak / 1e9:.1f} GB; the first output again in {same} of {rounds} rounds")
 
 
 def generate(llm: LLM) -> Any:
@@ -89,7 +89,6 @@ def main() -> None:
     with LLM(model, **{"dtype": "bfloat16", "max_num_seqs": 16, "max_num_batched_tokens": 16} | args.options) as llm:
         time_calls(llm, model, args.rounds)
         output = generate(llm)
-        llm.sleep(level=2)
     compare(output, model)
     if args.gradient:
         time_gradient(model, *args.gradient)

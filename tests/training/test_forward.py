@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from jaxserve import InvalidInputError
+from jaxserve import InvalidInputError, SamplingParams
 from jaxserve.models import differentiable, hidden_states, load_model, token_logprobs
 from jaxserve.models.loading import open_model
 from tests.checkpoints import write_tiny_llama
@@ -48,6 +48,14 @@ def test_it_equals_the_engine(llm, models):
     scored = [entry[token].logprob for token, entry in zip(PROMPT[1:], result.prompt_logprobs[1:], strict=True)]
     [logprobs] = np.asarray(token_logprobs(models[0], [PROMPT + result.outputs[0].token_ids]))
     np.testing.assert_allclose(logprobs, [0, *scored, *logprobs_of(result.outputs[0])], atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_with_a_temperature_it_equals_the_engines_processed_logprobs(llm, models):
+    params = SamplingParams(temperature=0.6, seed=0, ignore_eos=True, logprobs=0, logprobs_mode="processed_logprobs")
+    [output] = llm.generate([PROMPT], params)[0].outputs
+    [logprobs] = np.asarray(token_logprobs(models[0], [PROMPT + output.token_ids], temperature=0.6))
+    np.testing.assert_allclose(logprobs[len(PROMPT) :], logprobs_of(output), atol=1e-3, rtol=0)
 
 
 def dense_logprobs(dense, temperature=1):

@@ -12,6 +12,7 @@ from jaxserve.models import load_model, token_logprobs
 from tests.checkpoints import write_tiny_llama
 from tests.parallel.conftest import devices  # noqa: F401
 from tests.training.conftest import PROMPT, SHAPE, SMALL, assert_made_by, greedy, logprobs_of, on_the_device
+from tests.training.test_updates import by_columns
 
 pytestmark = pytest.mark.usefixtures("devices")
 
@@ -77,7 +78,7 @@ def test_any_layout_reaches_any_devices(tmp_path, ids, options, used):
         with on_the_device():
             llm.update_weights(respelled)
         assert_serves(second)
-        unforeseen = sharded(first, mesh_of([7, 1], (2,)), None, "data")
+        unforeseen = jax.tree.map(by_columns, sharded(first, mesh_of([7, 1], (2,)), None, "data"))
         with jax.transfer_guard_host_to_device("disallow_explicit"):
             llm.update_weights(unforeseen)
         assert_serves(first)

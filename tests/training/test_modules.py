@@ -1,15 +1,22 @@
 """An `LLM` that is made from a module."""
 
+import dataclasses
 import gc
+import re
 import weakref
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 from jaxserve import LLM, InvalidInputError
+from jaxserve.config import EngineOptions
+from jaxserve.engine.outline import Outline
 from jaxserve.models import load_model, token_logprobs
+from jaxserve.runner.batch import Layout
+from jaxserve.runner.memory import bytes_in_use
 from tests.checkpoints import write_tiny_llama
 from tests.references import FAMILIES, load_reference
 from tests.references.adapters import MODELS, NEW_TOKENS, PROMPTS, SAVED
@@ -135,18 +142,48 @@ def test_adapters_outlast_an_update_and_a_sleep(tmp_path):
     np.testing.assert_allclose(logprobs_of(output), case["logprobs"], atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", [None, "fp8", "int4"])
+def test_on_hopper_a_module_has_the_step_of_its_checkpoint(tmp_path, quantization):
+    """So the fused layers read the weights as `load_model` gives them, and an update need not rearrange any."""
+    folder = write_tiny_llama(tmp_path)
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_tokens": 512, "dtype": "bfloat16"}
+
+    def lowered(module, **options):
+        runner = Outline(EngineOptions(model=folder, **sizes, **options), None, module).runner
+        if module:
+            runner.reloader.begin(module)
+        runner.attach(dataclasses.replace(runner.forward.cache, implementation="hopper"), None, 64)
+        assert runner.forward.describe().startswith("fused layers")
+        [(program, variant, arguments)] = runner.forward._step_calls([Layout(16, 4)], np.zeros(4, np.int32))
+        traced = program.trace(variant, *arguments)
+        assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+        return re.sub("0x[0-9a-f]+", "", str(traced.jaxpr))
+
+    module = load_model(folder, dtype="bfloat16" if quantization else "float32", quantization=quantization)
+    assert lowered(module) == lowered(None, quantization=quantization)
+
+
 @pytest.mark.gpu
-def test_on_a_gpu_the_memory_comes_back_and_the_kernels_agree_with_the_pass_without_a_cache(tmp_path):
-    masters, device = load_model(write_tiny_llama(tmp_path), dtype="float32"), jax.devices()[0]
-    with LLM(masters, dtype="bfloat16", kv_cache_tokens=2**18, max_num_batched_tokens=32) as llm:
+def test_on_a_gpu_the_memory_comes_back_and_the_kernels_read_the_new_weights(tmp_path):
+    folders = [write_tiny_llama(tmp_path / str(seed), seed=seed) for seed in (0, 1)]
+    (first, masters), tokens = (load_model(folder, dtype="float32") for folder in folders), 2**18
+    options = {"dtype": "bfloat16", "kv_cache_tokens": tokens, "max_num_batched_tokens": 32}
+    with LLM(folders[1], skip_tokenizer_init=True, **options) as plain:
+        [expected] = plain.generate([PROMPT], greedy(64))[0].outputs
+    with LLM(first, **options) as llm:
         llm.generate([PROMPT], greedy())
         with on_the_device():
-            awake = device.memory_stats()["bytes_in_use"]
-            llm.sleep()
-            assert awake - device.memory_stats()["bytes_in_use"] >= 2**18 * 1024
+            awake = bytes_in_use()
+            llm.sleep(level=2)
+            assert awake - bytes_in_use() >= tokens * 1024
+        others = jax.block_until_ready(jax.tree.map(jnp.copy, first))  # so that weights and cache get other addresses
+        with on_the_device():
             llm.update_weights(masters)
             llm.wake_up()
+        del others
         [output] = llm.generate([PROMPT], greedy(64))[0].outputs
+    assert output == expected
     text = [PROMPT + output.token_ids]
     exact, narrow = (np.asarray(token_logprobs(masters, text, dtype=d))[0, len(PROMPT) :] for d in (None, "bfloat16"))
     assert np.linalg.norm(logprobs_of(output) - exact) <= 1.5 * np.linalg.norm(narrow - exact)
