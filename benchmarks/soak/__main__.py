@@ -4,7 +4,8 @@ It starts the server itself, on loopback, with random weights and a made-up toke
 that are not listed here go to `jaxserve serve`. docs/operations.md describes the load and the checks.
 
     python -m benchmarks.soak
-    python -m benchmarks.soak --model benchmarks/shapes/8b --rows 256 --tokens 64 --seconds 300
+    python -m benchmarks.soak --model benchmarks/shapes/8b --rows 256 --tokens 64 --seconds 300 \\
+        --api-server-count 6 --compile-cache-dir ~/.cache/jaxserve
 """
 
 import argparse
@@ -27,6 +28,7 @@ from benchmarks.soak.server import Server
 from jaxserve.config import POLICIES, flag
 
 WARM_UP = 0.25  # of each policy's requests or seconds
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}:"
 
 
@@ -122,7 +124,7 @@ def main() -> int:
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=POLICIES)
     parser.add_argument("--rows", type=int, default=8, help="the server's max_num_seqs, and its max_queued_requests")
     parser.add_argument("--tokens", type=int, default=16, help="most of an output; a prompt has up to three times that")
-    parser.add_argument("--clients", type=int, default=max((os.cpu_count() or 1) * 3 // 8, 1), help="processes")
+    parser.add_argument("--clients", type=int, default=max(CORES * 3 // 8, 1), help="processes")
     parser.add_argument("--patience", type=float, default=120, help="seconds for a request to end")
     parser.add_argument("--start-timeout", type=float, default=900, help="seconds for the server to be ready")
     args, given = parser.parse_known_args()

@@ -46,9 +46,10 @@ class Tally:
     sent: int = 0
     fates: Counter[tuple[str, str, Fate]] = field(default_factory=Counter)  # by protocol and manner
     breaches: Counter[str] = field(default_factory=Counter)
+    cpu_seconds: list[float] = field(default_factory=list)  # of each client
 
     def __add__(self, other: Self) -> "Tally":
-        return Tally(self.sent + other.sent, self.fates + other.fates, self.breaches + other.breaches)
+        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
     def count(self, fate: Fate, *, protocol: str | None = None, patient: bool = False) -> int:
         return sum(
@@ -109,7 +110,10 @@ def share(served: MutableSequence[int]) -> None:
 
 
 def run(job: Job) -> Tally:
-    return uvloop.run(_run(job))
+    began = time.process_time()
+    tally = uvloop.run(_run(job))
+    tally.cpu_seconds.append(time.process_time() - began)
+    return tally
 
 
 async def _run(job: Job) -> Tally:

@@ -46,7 +46,7 @@ class Server:
     def __init__(self, arguments: list[str], timeout: float) -> None:
         self.complaints: list[str] = []
         self.url = self.address = ""
-        self._process = subprocess.Popen([*SERVE, *arguments, *_LOOPBACK], stderr=subprocess.PIPE, text=True)
+        self._process = subprocess.Popen([*SERVE, *arguments, *_LOOPBACK], stderr=subprocess.PIPE, errors="replace")
         self._timeout, self._settled = timeout, threading.Event()
         self._follower = threading.Thread(target=self._follow_log, daemon=True)
         self._follower.start()

@@ -98,7 +98,10 @@ def _of_accounts(run: Run) -> Iterator[str]:
 def _of_load(run: Run) -> Iterator[str]:
     """A run that never strained the server proves nothing."""
     if run.overload < _LEAST_OVERLOAD:
-        yield f"load: only {run.overload:.2f} times what was served. Give more --clients, or more --tokens"
+        yield (
+            f"load: only {run.overload:.2f} times what was served. Give more --clients or a higher --api-server-count, "
+            "whichever are short of CPU, or more --tokens"
+        )
     if bool(preemptions := run.end.stats.preemptions) != (run.policy == "max_utilization"):
         yield f"load: {preemptions} preemptions under {run.policy}"
     if not run.since_ready("vllm:prefix_cache_hits_total"):
@@ -123,3 +126,4 @@ def report(run: Run) -> Iterator[str]:
     for name, size in run.end.resident.items():
         busy = (run.end.cpu_seconds[name] - run.warm.cpu_seconds.get(name, 0)) / run.seconds
         yield f"    {name}: {size / 2**20:.1f} MiB, {run.grown[name] / 2**10:+.0f} KiB, on {busy:.2f} cores"
+    yield f"  clients: on {', '.join(f'{seconds / run.seconds:.2f}' for seconds in rest.cpu_seconds)} cores"

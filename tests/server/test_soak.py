@@ -16,7 +16,7 @@ A, END = Piece(0, "a", 1), Piece(0, "b", 1, "length")
 def soak(*flags, site=None):
     variables = environment(fake=False) | QUICK_COMPILES
     variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [site, variables["PYTHONPATH"]])))
-    command = [sys.executable, "-m", "benchmarks.soak", "--rows=4", "--api-server-count=1", *flags]
+    command = [sys.executable, "-m", "benchmarks.soak", "--api-server-count=1", *flags]
     done = subprocess.run(command, env=variables, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     failures = re.findall(r"FAILED (.*)", done.stdout)
@@ -27,7 +27,7 @@ def soak(*flags, site=None):
 @pytest.mark.slow
 def test_a_short_soak():
     """It is too short to judge memory by: one page more is 4 bytes a request."""
-    report, failures = soak("--requests=4000", "--clients=2")
+    report, failures = soak("--requests=4000", "--clients=2", "--kv-cache-tokens=192")
     totals = [sum(map(int, counts.split())) for counts in re.findall(r"^  all (.*)", report, re.MULTILINE)]
     assert totals == [2000, 2000]
     assert not [failure for failure in failures if not failure.startswith("memory")]
@@ -35,7 +35,7 @@ def test_a_short_soak():
 
 @pytest.mark.slow
 def test_a_faulty_server_fails_each_check():
-    flags = "--requests=1000", "--clients=1", "--policies=max_utilization", "--patience=10"
+    flags = "--requests=1000", "--clients=1", "--policies=max_utilization", "--patience=10", "--rows=4"
     _, failures = soak(*flags, site=ROOT / "tests/server/leaky")
     for expected in (
         "requests: .* it never ended",
