@@ -33,11 +33,8 @@ def seal(body: bytes, version: int = VERSION) -> bytes:
 def read(path: Path) -> Recording:
     with files.opened(path, str(path)) as file:
         head = file.read(_BODY)
-        _size(head, str(path))  # before any more of a foreign file is read
-        chunks = [head]
-        while len(chunks) <= (MOST_BYTES >> 20) + 1 and (chunk := file.read(1 << 20)):
-            chunks.append(chunk)
-    return unpack(b"".join(chunks), str(path))
+        content = head + file.read(_size(head, str(path)) + 1)  # one byte shows that it is too long
+    return unpack(content, str(path))
 
 
 def unpack(content: bytes, source: str) -> Recording:
@@ -68,8 +65,8 @@ def _size(content: bytes, source: str) -> int:
     _, version, size = _HEAD.unpack_from(content)
     if version > VERSION:
         raise InvalidInputError(f"{source} has version {version}, and this jaxserve reads up to {VERSION}: upgrade it")
+    if not version:
+        raise InvalidInputError(f"{source} is damaged: there is no version 0")
     if size > MOST_BYTES:
-        raise InvalidInputError(
-            f"{source} is damaged: it claims more than {MOST_BYTES} bytes, the limit of a recording"
-        )
+        raise InvalidInputError(f"{source} is damaged: it claims more than the limit of {MOST_BYTES} bytes")
     return size

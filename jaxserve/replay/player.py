@@ -40,6 +40,8 @@ def play(recording: schema.Recording) -> Fault | None:
             replayed = player.apply(recorded.input)
         except BrokenInvariantError as error:
             return Fault(place, broken=str(error))
+        except MemoryError:  # which is no decision
+            raise InvalidInputError(f"this machine ran out of memory at transition {place + 1}") from None
         except Exception as error:  # as the recorded transition may have raised
             replayed = outcomes.counts(player.state, error=type(error).__name__)
         if replayed != recorded.outcome:
@@ -136,9 +138,14 @@ def _check_sizes(recording: schema.Recording) -> None:
         raise InvalidInputError("its snapshot's pools do not have the sizes of its limits")
     submitted = (each for one in recording.steps if isinstance(one.input, schema.Submit) for each in one.input.requests)
     requests = [*snapshot.requests, *submitted]
-    lengths = {each.name: each.length for each in snapshot.requests}
+    asked = {each.name: each for each in snapshot.requests}
     jobs = [*(row.job for row in snapshot.rows), *(job for group in snapshot.waiting for job in group)]
-    tokens = sum(each.length + each.choices * _TOKENS_FOR_A_JOB for each in requests)
-    tokens += sum(lengths.get(job.name, 0) + job.output_length for job in jobs if job.output_length)
+    texts = [(each.length, len(each.pages)) for each in requests]
+    for job in jobs:
+        if job.output_length and (its := asked.get(job.name)):
+            texts.append((its.length + job.output_length, len(its.pages) + len(job.output_pages)))
+    tokens = sum(length for length, _ in texts) + sum(each.choices for each in requests) * _TOKENS_FOR_A_JOB
     if max([tokens, *(each.length * each.choices for each in requests)]) > MOST_TOKENS:
         raise InvalidInputError(f"its requests have more than {MOST_TOKENS} tokens, the limit of a replay")
+    if limits.enable_prefix_caching and any(length >= (size // 4 + 1) * limits.block_size for length, size in texts):
+        raise InvalidInputError("a request lacks the numbers of its pages")

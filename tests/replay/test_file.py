@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import os
 import struct
 import tracemalloc
 import zlib
@@ -13,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxserve import InvalidInputError
-from jaxserve.replay import command, container, schema, story
+from jaxserve.replay import command, container, player, schema, story
 from jaxserve.replay.lives import Lives
 from tests.conftest import examples
+from tests.replay.test_stored import STORED
 from tests.replay.traffic import Loop, Traffic, ask
 
 
@@ -42,6 +44,7 @@ def tree_of(content):
         (lambda file: file + b"\n", "checksum"),
         (lambda file: file.replace(b"\n", b"\r\n"), "not a recording"),
         (lambda file: container.seal(file[60:], 2), "version 2, and this jaxserve reads up to 1"),
+        (lambda file: container.seal(file[60:], 0), "no version 0"),
         (lambda file: file[:20] + struct.pack("<Q", 2**62) + file[28:], "claims more than"),
         (lambda file: container.seal(b"not zlib"), "damaged"),
         (lambda file: container.seal(zlib.compress(b"\x91" * 100_000)), "damaged"),
@@ -65,6 +68,17 @@ def test_what_is_no_file_or_has_no_end(tmp_path):
             container.read(path)
 
 
+def test_no_more_is_read_than_a_file_claims(tmp_path):
+    (tmp_path / "file").write_bytes(good())
+    os.truncate(tmp_path / "file", 64 << 20)
+    tracemalloc.start()
+    with pytest.raises(InvalidInputError, match="checksum"):
+        container.read(tmp_path / "file")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
 def test_a_body_past_the_limit_is_neither_written_nor_inflated(monkeypatch):
     bomb, recording = container.seal(zlib.compress(bytes(20 << 20), 1)), container.unpack(good(), "it")
     tracemalloc.start()
@@ -82,13 +96,21 @@ def test_a_body_past_the_limit_is_neither_written_nor_inflated(monkeypatch):
 
 def test_numbers_that_would_take_gigabytes_are_refused(tmp_path):
     content = container.pack(Loop().run(ask("a", 5)).recording())
-    pool, prompts = tree_of(content), tree_of(content)
+    pool, prompts, keys = (tree_of(content) for _ in range(3))
     pool["limits"]["num_pages"] = 2**31 - 1
     prompts["steps"][0]["input"]["requests"] = [{"name": 0, "length": 2**26, "pages": b"", "max_tokens": 1}] * 5
-    for tree, words in [(pool, "sizes of its limits"), (prompts, "the limit of a replay")]:
+    keys["steps"][0]["input"]["requests"][0]["length"] = 2**26
+    for tree, words in [(pool, "sizes of its limits"), (prompts, "the limit of a replay"), (keys, "lacks the numbers")]:
         (tmp_path / "file").write_bytes(sealed(tree))
         with pytest.raises(InvalidInputError, match=words):
             command.replay(tmp_path / "file", request=None, timeline=None)
+
+
+def test_a_replay_that_runs_out_of_memory_is_no_divergence(monkeypatch):
+    recording = Loop().run(ask("a", 5)).recording()
+    monkeypatch.setattr("jaxserve.scheduler.policy.schedule", lambda _: bytearray(2**62))
+    with pytest.raises(InvalidInputError, match="out of memory at transition 2"):
+        player.play(recording)
 
 
 @examples(100)
@@ -134,9 +156,9 @@ def mutated(value, random):
 
 
 @examples(100)
-@given(st.integers(0, 7), st.randoms(use_true_random=True))
-def test_any_contents_under_a_right_checksum_get_a_verdict_or_an_error(tmp_path_factory, seed, random):
-    tree, folder = tree_of(good(seed)), tmp_path_factory.getbasetemp()
+@given(st.sampled_from([*range(8), *STORED]), st.randoms(use_true_random=True))
+def test_any_contents_under_a_right_checksum_get_a_verdict_or_an_error(tmp_path_factory, source, random):
+    tree, folder = tree_of(source.read_bytes() if source in STORED else good(source)), tmp_path_factory.getbasetemp()
     for _ in range(random.choice([1, 1, 3])):
         parts = [tree.get(random.choice(["limits", "snapshot", "snapshot", "steps", "steps", "all"]))]
         parent, key = random.choice(list(places(parts if parts[0] else tree)))
