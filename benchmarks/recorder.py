@@ -73,21 +73,26 @@ def without_a_model(rows: int, folder: str, args: argparse.Namespace) -> None:
         f"{plain.max() / 1e3:.1f} and {recorded.max() / 1e3:.1f} ms; {collecting[0] * 1e6 / len(plain):.0f} us a step "
         f"of all collections; a history of {on.recorder.history.nbytes / 2**20:.0f} MiB"
     )
-    began, path = time.process_time(), on.dump("signal")
+    write_and_replay(on.recorder)
+
+
+def write_and_replay(recorder: Recorder) -> None:
+    began, path = time.process_time(), recorder.dump("signal")
     assert path is not None
     written, recording = time.process_time(), container.read(path)
     assert player.play(recording) is None
     size = path.stat().st_size / 2**20
     print(
         f"  {len(recording.steps)} transitions: {written - began:.1f} s to write {size:.1f} MiB, "
-        f"{time.process_time() - written:.1f} s to replay"
+        f"{time.process_time() - written:.1f} s to replay",
+        flush=True,
     )
 
 
 def with_a_model(folder: str, args: argparse.Namespace) -> None:
     from jaxserve.engine.core import Engine  # imports JAX
 
-    sizes: dict[str, Any] = {"max_num_seqs": max(args.rows), "max_model_len": 2 * (args.prompt + args.output)}
+    sizes: dict[str, Any] = {"max_num_seqs": max(args.rows), "max_model_len": (args.prompt + args.output) * 3 // 2}
     options = EngineOptions(model=args.model, load_format="dummy", skip_tokenizer_init=True, replay_dir=folder, **sizes)
     engine = Engine(options, None, warm=True)
     arrivals = requests(engine.info.vocab_size, args.prompt, args.output)
@@ -108,13 +113,18 @@ def with_a_model(folder: str, args: argparse.Namespace) -> None:
         wave, rates = list(itertools.islice(arrivals, 2 * rows)), {False: list[float](), True: list[float]()}
         rate(rows, wave, "warm")
         for turn, on in enumerate([False, True, True, False] * args.rounds):
-            engine.ledger.recorder = Recorder(engine.state, options) if on else None
+            if on:
+                recorder = Recorder(engine.state, options)
+            engine.ledger.recorder = recorder if on else None
             rates[on].append(rate(rows, wave, f"{rows} {turn}"))
         plain, recorded = np.mean(rates[False]), np.mean(rates[True])
         print(
             f"{rows} rows on {engine.info.device}: {plain:.1f} tokens/s off, {recorded:.1f} on, a cost of "
-            f"{1 - recorded / plain:.2%}; runs with it off differ by {np.ptp(rates[False]) / plain:.2%}"
+            f"{1 - recorded / plain:.2%}; runs with it off differ by {np.ptp(rates[False]) / plain:.2%}; "
+            f"{engine.stats().compiles_since_ready} compiles",
+            flush=True,
         )
+        write_and_replay(recorder)
 
 
 def main() -> None:
