@@ -174,8 +174,8 @@ def _check_fit(name: str, array: Any, cut: _Cut) -> None:
         raise InvalidInputError(f"{name} must be {' or '.join(types)}, got {array.dtype}")
 
 
-def _form_of(array: Array) -> _Form:
-    order: Any = array.format.layout
+def _form_of(array: Any) -> _Form:
+    order = array.format.layout
     is_usual = order is None or order.major_to_minor == tuple(range(array.ndim))
     return _Form(array.dtype, _plain_sharding(array.sharding), None if is_usual else order)
 
