@@ -13,6 +13,7 @@ from jaxserve.engine import intake
 from jaxserve.engine.core import Engine
 from jaxserve.kernels import dispatch
 from jaxserve.runner import memory
+from jaxserve.runner.paging import Paging
 from jaxserve.runner.programs import Program
 from jaxserve.runner.step import Runner
 from tests.checkpoints import of_family, write_tiny_llama
@@ -47,6 +48,7 @@ def start(monkeypatch, caplog):
     monkeypatch.setattr(memory, "device_stats", lambda: {"bytes_limit": 60 * memory.GIB, "bytes_in_use": 0})
     monkeypatch.setattr(Program, "_load_or_build", lower)
     monkeypatch.setattr(Runner, "rehearse", lambda *_, **__: None)
+    monkeypatch.setattr(Paging, "read", lambda *_: None)  # it pins the host's tier by running a program
 
     def started(folder, generation=HOPPER, **options):
         monkeypatch.setattr(dispatch, "_generation", lambda: generation)
@@ -72,7 +74,8 @@ CASES = {
     "int4 with adapters": (write_tiny_llama, {"quantization": "int4", "enable_lora": True}, FUSED),
     "adapters": (write_tiny_llama, {"enable_lora": True, "max_num_batched_tokens": 192}, FUSED),
     "awq": (quantized("awq_g128"), {"skip_tokenizer_init": True}, FUSED),
-    "activation order": (quantized("gptq_ordered"), {"skip_tokenizer_init": True}, PLAIN),
+    "activation order": (quantized("gptq_ordered"), {"skip_tokenizer_init": True}, FUSED),
+    "differing orders": (quantized("autogptq_own_orders"), {"skip_tokenizer_init": True}, PLAIN),
     "streamed": (write_tiny_llama, {"gpu_weights_percent": 0.5, "enable_lora": True}, FUSED),
     "host tier": (write_tiny_llama, {"kv_cache_host_memory_bytes": 2**24}, FUSED),
     "soft prompts": (write_tiny_llama, {"max_prompt_embedding_table_size": 8}, FUSED),
