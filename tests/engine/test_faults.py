@@ -1,6 +1,7 @@
 """The library when a step fails or hangs, or the device's memory runs out; and the watchdog's count of time."""
 
 import asyncio
+import re
 import subprocess
 import sys
 import time
@@ -11,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM, AsyncLLM, EngineStoppedError, InvalidInputError, SamplingParams
-from jaxserve.engine import exhaustion, watchdog
+from jaxserve.engine import exhaustion, grammars, watchdog
 from jaxserve.engine.watchdog import Pulse, Watchdog
 from jaxserve.runner.page_memory import PageMemory
 from jaxserve.runner.programs import Program
@@ -102,6 +103,27 @@ def test_a_compile_on_first_use_is_no_hang(tiny_folder, monkeypatch):
             return [result async for result in llm.generate([5, 6], SamplingParams(max_tokens=1, temperature=0))]
 
     assert asyncio.run(main())[-1].finished and delayed
+
+
+@pytest.mark.slow
+def test_a_request_that_waits_for_its_grammar_or_through_a_sleep_is_no_hang(tiny_folder, monkeypatch):
+    limit, compile_, delayed = 3, grammars._compile, []
+
+    def slowly(*arguments):
+        delayed.append(time.sleep(1.5 * limit))
+        return compile_(*arguments)
+
+    async def main():
+        async with AsyncLLM(tiny_folder, step_timeout=limit, **SMALL) as llm:
+            results = llm.generate([5, 6], SamplingParams(max_tokens=301, regex="( [a-z]){150}"))
+            text = (await anext(results)).outputs[0].text
+            await llm.sleep()
+            await asyncio.sleep(1.5 * limit)
+            await llm.wake_up()
+            return text + "".join([result.outputs[0].text async for result in results])
+
+    monkeypatch.setattr(grammars, "_compile", slowly)
+    assert re.fullmatch("( [a-z]){150}", asyncio.run(main())) and delayed
 
 
 @pytest.mark.parametrize(
