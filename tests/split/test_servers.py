@@ -171,16 +171,16 @@ def wide(start, tmp_path_factory):
     return functools.partial(start, folder=write_tiny_llama(tmp_path_factory.mktemp("wide"), **sizes))
 
 
-def stalled(context, generation, relay):
+def stalled(context, generation, relay, seed=6):
     """A call whose transfer has stopped part of the way through, while both sides hold its pages."""
     relay.allowance = 10 << 20
-    call = generation.stub.Generate.future(ask(prompt(6, LONG), **GREEDY), timeout=PATIENCE)
+    call = generation.stub.Generate.future(ask(prompt(seed, LONG), **GREEDY), timeout=PATIENCE)
     eventually(lambda: relay.allowance == 0 or call.done())
     assert (held(context), held(generation), call.done()) == (124, 124, False)
     return call
 
 
-def test_either_side_dies_or_hangs_mid_transfer(wide):
+def test_either_side_dies_hangs_or_stops_mid_transfer(wide):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     own = "--kv-role=both", f"--kv-port={port}", "--kv-transfer-timeout=15"
@@ -212,7 +212,14 @@ def test_either_side_dies_or_hangs_mid_transfer(wide):
                 seeds = iter(range(100, 10**6))
                 reborn.ready()
                 eventually(lambda: output(generation, prompt(next(seeds), 20)) and count(generation, "requests"))
-            assert "Traceback" not in generation.log + context.log
+
+                expected = output(reborn, prompt(7, LONG))
+                call = stalled(reborn, generation, relay, 7)
+                reborn.process.terminate()
+                assert reborn.exit_status() == 0 and not call.done()
+                relay.cut()
+                assert (tokens([call.result()]), held(generation)) == (expected, 0)
+                assert "Traceback" not in generation.log + context.log + reborn.log
 
 
 def test_a_server_does_not_start_with_another_secret(start, context, tmp_path):
