@@ -205,7 +205,7 @@ class Caller:
 @contextlib.contextmanager
 def started(folder: str, mock_engine: bool) -> Iterator[tuple[str, str, dict[str, psutil.Process]]]:
     """The server's HTTP and gRPC addresses, and its processes."""
-    options = OPTIONS | {"max_queued_requests": 2 * QUEUED, "api_server_count": 1, "port": 0, "grpc_port": 0}
+    options = OPTIONS | {"max_queued_requests": QUEUED, "api_server_count": 1, "port": 0, "grpc_port": 0}
     options |= {"metrics_port": 0, "chat_template": "{{ messages[0].content }}"}
     command = [sys.executable, "-m", "jaxserve", "serve", folder, *(f"--{key}={to}" for key, to in options.items())]
     root, path = Path(__file__).resolve().parents[1], Path(folder, "log")
