@@ -45,6 +45,7 @@ def test_every_option_is_a_flag(command, wanted):
     assert wanted <= set(run(command, "--help").stdout.split())
 
 
+@pytest.mark.slow
 def test_generate_equals_transformers(model):
     case = json.loads((ROOT / "tests/references/tiny.json").read_text())["cases"][0]
     sampling = ["--temperature=0", "--max-tokens=32", "--logprobs=0", "--json", "--output-logits"]

@@ -37,6 +37,7 @@ def drain(engine, prompts, params):
     return events
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warm_up(engine):
     rng = np.random.default_rng(0)
     kinds = [

@@ -279,6 +279,7 @@ def test_drafts_that_come_with_a_request(engine, request):
     assert output.text == "zq"
 
 
+@pytest.mark.slow
 def test_drafts_with_logits_keep_the_distribution_and_are_accepted_more_often(tiny_llm, tiny_folder):
     dense, random = Dense(tiny_folder), np.random.default_rng(0)
     logits = dense.logits(PROMPT)[-1]

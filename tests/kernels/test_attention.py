@@ -104,7 +104,7 @@ def test_scores_that_keep_growing(way):
     case.check(case.prefix(**way))
 
 
-@pytest.mark.parametrize("way", [XLA, INTERPRETED, *ON_CARD])
+@pytest.mark.parametrize("way", [XLA, SLOWLY_INTERPRETED, *ON_CARD])
 def test_paged_attention(way):
     case = make_case(DECODE, dim=128)
     case.check(case.paged(**way))
@@ -112,7 +112,7 @@ def test_paged_attention(way):
     case.check(case.paged(**way))
 
 
-@pytest.mark.parametrize("way", [XLA, INTERPRETED, *ON_CARD])
+@pytest.mark.parametrize("way", [XLA, SLOWLY_INTERPRETED, *ON_CARD])
 def test_new_tokens_with_no_keys_give_zeros(way):
     case = make_case(MIXED, tokens=130, **VARIANTS["smollm"])
     case.kv_lengths[:2] = 0

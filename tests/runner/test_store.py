@@ -94,6 +94,7 @@ def test_a_disk_with_no_room_for_the_folder_does_not_stop_the_start(tmp_path, mo
     assert caplog.text.count("could not be kept") == 1 and "No space left" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_of_the_same_shapes_gets_programs_of_its_own(tmp_path):
     first, second = write_tiny_llama(tmp_path / "first"), write_tiny_llama(tmp_path / "second", rope_theta=500.0)
     run(first, tmp_path / "programs")

@@ -26,6 +26,7 @@ def test_a_window_in_which_a_stream_did_not_decode_is_refused(straggler):
         window([arrivals(1, 100), arrivals(1, 100), straggler], 10, 60)
 
 
+@pytest.mark.slow
 def test_it_reports_the_rows_that_it_can_and_fails_for_the_rest():
     """On the fake engine, whose eight rows cannot hold nine streams."""
     flags = ["--no-peer", "--streams", "9", "1", "--context=2048", "--tokens=2000", "--api-server-count=1"]

@@ -99,6 +99,7 @@ def test_a_hang_that_holds_the_gil_is_found_too_and_in_a_drain(start_bare, tmp_p
         assert " in hang_with_the_gil\n" in server.log
 
 
+@pytest.mark.slow
 def test_loading_idling_being_stopped_and_sigusr1_end_nothing(start_bare, tmp_path):
     limit = 2
     (tmp_path / "stall-start").touch()

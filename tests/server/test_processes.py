@@ -124,6 +124,7 @@ def test_a_failed_start_up_ends_with_its_cause(start, tmp_path):
         assert last_line(server) == "error: MemoryError: the card is full"
 
 
+@pytest.mark.slow
 def test_a_second_server_cannot_share_the_port_but_a_later_one_can_have_it(start):
     with start() as first:
         port = first.ready().address.rpartition(":")[2]
