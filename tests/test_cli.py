@@ -108,7 +108,7 @@ def test_a_mistake_gets_one_line(tmp_path, arguments, named):
     assert line.startswith("error: ") and named in line
 
 
-@pytest.mark.parametrize("form", [[], ["--json"]])
+@pytest.mark.parametrize("form", [[], pytest.param(["--json"], marks=pytest.mark.slow)])
 def test_a_request_that_fails_gives_its_cause_and_status_1(model, form):
     done = run("generate", model, "Hello", f"--seed={FAIL}", *form)
     assert done.returncode == 1 and "NaN" in done.stderr

@@ -12,10 +12,13 @@ from tests.checkpoints import write_tiny_llama
 from tests.conftest import SMOLLM
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("library", "architecture", "decoding", "grammars", "speculation", "determinism")
+PAGES = ["README.md", "docs/library.md", "docs/architecture.md", "docs/grammars.md"]
+PAGES += [
+    pytest.param(f"docs/{name}.md", marks=pytest.mark.slow) for name in ("decoding", "speculation", "determinism")
+]
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+@pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page, tmp_path):
     tokens = 8 if "speculation" in page else 2  # drafts need room
     model = f'"{write_tiny_llama(tmp_path)}", kv_cache_tokens=512, max_num_batched_tokens={tokens}'

@@ -106,6 +106,7 @@ def test_the_library_compiles_on_first_use_and_frees_on_close(tiny_folder):
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.slow
 def test_an_fp8_cache_halves_the_bytes_and_keeps_the_answer_close(tiny_folder, kv_cache_dtype):
     def start(**options):
         with LLM(tiny_folder, **SMALL | {"dtype": "bfloat16"} | options) as llm:

@@ -90,6 +90,7 @@ def test_async_llm_gives_up_a_step_that_hangs(tmp_path, monkeypatch):
     eventually((tmp_path / "closed").exists)  # a step that does return still frees the device
 
 
+@pytest.mark.slow
 def test_a_compile_on_first_use_is_no_hang(tiny_folder, monkeypatch):
     limit, compile_, delayed = 2, Program.compile, []
 

@@ -54,6 +54,7 @@ def test_preemption_small_chunks_and_prefix_hits_change_nothing(model):
         {"enable_prefix_caching": False, "block_size": 1, "max_num_seqs": 2},
     ],
 )
+@pytest.mark.slow
 def test_other_policies_and_page_sizes_change_nothing(tiny_folder, options):
     cases = load_reference("tiny")["cases"]
     longest = max(len(case["prompt_token_ids"]) for case in cases)

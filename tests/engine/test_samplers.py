@@ -85,6 +85,7 @@ def test_each_sampler_gives_the_books_distribution_under_preemption_and_prefix_h
     assert results[-1].num_cached_tokens == 8
 
 
+@pytest.mark.slow
 def test_samplers_compose_in_pairs(crowded_llm, tiny_folder):
     pairs = [first | second for first, second in itertools.combinations([*RULES[:3], *RULES[7:], *FILTERS], 2)]
     check_against_the_book(crowded_llm, tiny_folder, [*pairs, *(rule | MIROSTAT for rule in RULES)], 2)

@@ -50,7 +50,7 @@ ADJUSTED = [
 ]
 
 
-@pytest.mark.parametrize("cache", [2048, 64])
+@pytest.mark.parametrize("cache", [pytest.param(2048, marks=pytest.mark.slow), 64])
 def test_penalties_bias_and_min_tokens_in_one_batch(tiny_folder, cache):
     """With the small cache, rows are preempted, and change hands between requests."""
     params = [SamplingParams(temperature=0, max_tokens=40, **fields) for fields in ADJUSTED]

@@ -197,6 +197,7 @@ def test_an_unseeded_request_of_the_second_sampler_shares_its_noise_with_its_dra
 
 
 @pytest.mark.parametrize("layout", ["medusa", "eagle", pytest.param("speculators", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_trained_heads_have_exactly_their_right_guesses_accepted(tiny_folder, tmp_path, layout, quick_compiles):
     target, text, start = Dense(tiny_folder), PROMPT + GREEDY, len(PROMPT)
     if layout == "medusa":

@@ -61,7 +61,7 @@ OPTIONS = {
     "sinks-128": (STREAMS, dict(sinks=70, window=130, heads=8, dim=128, page_size=32, dtype="float16")),
     "sinks-e4m3": (STREAMS, dict(sinks=23, window=17, cache_dtype="float8_e4m3fn", page_size=24)),
 }
-QUICK = {"xla": ["t5-encoder", "bias-e5m2", "sinks-e4m3"], "hopper": ["t5-encoder", "sinks"], "ampere": []}
+QUICK = {"xla": ["t5-encoder", "bias-e5m2", "sinks-e4m3"], "hopper": ["sinks"], "ampere": []}
 
 
 @pytest.mark.parametrize("way", ON_CARD)
@@ -150,7 +150,7 @@ def test_paged_attention_with_options_and_a_shared_prefix(options, way):
     case.check(case.paged(**way))
 
 
-@pytest.mark.parametrize("way", [XLA, INTERPRETED, *ON_CARD])
+@pytest.mark.parametrize("way", [XLA, SLOWLY_INTERPRETED, *ON_CARD])
 def test_tree_mask(way):
     """Through the decode and prefill bodies, across the ends of their steps, and beside rows that share a prefix."""
     sequences = [(300, 1), (290, 1), (60, 9), (128, 5), (0, 3), (110, 45), (159, 1)]

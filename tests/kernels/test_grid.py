@@ -120,7 +120,7 @@ def test_options_grid(group, dim, cache_dtype, way, options):
     ("group", "dim", "options"),
     [
         (1, 128, dict(window=64)),
-        (8, 96, dict(cache_dtype="float8_e4m3fn", alibi=True)),
+        pytest.param(8, 96, dict(cache_dtype="float8_e4m3fn", alibi=True), marks=pytest.mark.slow),
         (64, 24, dict(cache_dtype="float8_e5m2", window=16)),
     ],
 )

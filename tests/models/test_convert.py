@@ -77,6 +77,7 @@ def test_an_unquantised_folder_is_plain_orbax_and_can_be_quantised_later(model, 
     assert_same(load_model(out, quantization="int8"), load_model(model, quantization="int8"))
 
 
+@pytest.mark.slow
 def test_the_command_gives_a_folder_with_the_same_tokens(model, tmp_path):
     command = [sys.executable, "-m", "jaxserve", "convert", model, tmp_path / "new/out", "--quantization=int4"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -66,6 +66,7 @@ def test_every_front_end_shows_all_requests_under_all_names(tiny_server):
     assert before["tgi_batch_max_total_tokens"] == 2048
 
 
+@pytest.mark.slow
 def test_the_load_is_shown_and_a_request_that_waits_has_queue_time(tiny_server):
     def while_crowded():
         """Five requests for four rows. Gives nothing if they end between two readings."""

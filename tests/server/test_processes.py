@@ -28,7 +28,7 @@ def last_line(server):
     return server.log.splitlines()[-1]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_a_signal_to_the_whole_group_drains_and_exits_0(start, tmp_path, stop):
     with start("--api-server-count=2", "--drain-timeout=3000") as server, contextlib.ExitStack() as stack:
         children = server.ready().children()
@@ -62,6 +62,7 @@ def test_a_signal_to_the_whole_group_drains_and_exits_0(start, tmp_path, stop):
 
 
 @pytest.mark.parametrize("flag", ["--drain-timeout=0.2", "--drain-timeout=3000"], ids=["timeout", "Ctrl-C"])
+@pytest.mark.slow
 def test_a_drain_that_is_cut_short_tells_its_callers(start, flag):
     with start(flag) as server:
         stream = server.ready().held_stream()

@@ -88,11 +88,12 @@ def test_any_layout_reaches_any_devices(tmp_path, ids, options, used):
     ("kind", "is_set"),
     [
         (AxisType.Explicit, True),
-        pytest.param(AxisType.Explicit, False, marks=pytest.mark.slow),
-        pytest.param(AxisType.Auto, True, marks=pytest.mark.slow),
-        pytest.param(AxisType.Auto, False, marks=pytest.mark.slow),
+        (AxisType.Explicit, False),
+        (AxisType.Auto, True),
+        (AxisType.Auto, False),
     ],
 )
+@pytest.mark.slow
 def test_the_gradient_on_a_mesh_is_that_on_one_device(models, kind, is_set):
     mesh, tokens = mesh_of(range(4), (2, 2), kind), np.random.default_rng(0).integers(500, size=(2, 9))
     gradient = jax.jit(jax.grad(lambda model, tokens: token_logprobs(model, tokens).sum()))
