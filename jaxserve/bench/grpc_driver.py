@@ -15,6 +15,7 @@ from jaxserve.v1.inference_pb2_grpc import InferenceStub
 _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # a connection of its own: a server spreads those over its front ends
     ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),  # they can spin as a server begins to drain
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 

@@ -30,6 +30,7 @@ _NOT_RELAYED = frozenset(
 _CHANNEL = [
     ("grpc.use_local_subchannel_pool", 1),  # a connection for each call spreads them over the replica's front ends
     ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),  # or a call that connects just as a drain begins spins, and takes memory without end
     ("grpc.max_receive_message_length", -1),
 ]
 

@@ -106,6 +106,27 @@ def test_replies_and_errors_are_the_replicas(through_gateway, echo_server, has_d
     through_gateway(check)
 
 
+def test_a_call_that_meets_the_start_of_a_drain_goes_to_another_replica(through_gateway):
+    """gRPC greets such a connection with SETTINGS and GOAWAY, after which its client would retry without end."""
+    callers = []
+
+    def greet(_, writer):
+        callers.append(writer)
+        writer.write(bytes.fromhex("000000 04 00 00000000  000008 07 00 00000000 00000000 00000002"))
+
+    async def check(fleet, http, stub):
+        draining = await asyncio.start_server(greet, "127.0.0.1", 0)
+        address = ports.Address(*draining.sockets[0].getsockname())
+        fleet.has_dead_one, fleet.dead = True, ports.Addresses(address, address, None)
+        for _ in range(3):
+            assert (await stub.Info(pb.InfoRequest(), metadata=KEY, timeout=10)).vocab_size == 512
+        assert len(callers) == 3
+        for each in (draining, *callers):
+            each.close()
+
+    through_gateway(check)
+
+
 def test_the_gateway_itself_answers_for_keys_metrics_and_triton(through_gateway):
     async def check(fleet, http, stub):
         assert (await status_of(stub.Generate(ask())))[0] == "UNAUTHENTICATED"

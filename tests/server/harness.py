@@ -24,6 +24,7 @@ from tests.server.fake_engine import HOLD
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "jaxserve"]
 PATIENCE = 240  # seconds; only a test that is failing waits this long
+NO_RETRIES = ("grpc.enable_retries", 0)  # they can spin as a server begins to drain
 FREE_PORTS = ["--port=0", "--grpc-port=0", "--metrics-port=0"]
 QUICK_COMPILES = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # compiling is most of a real engine's time here
 SMALL_ENGINE = ["--dtype=float32", "--kv-cache-tokens=2048", "--max-num-seqs=4", "--max-num-batched-tokens=16"]
@@ -106,7 +107,7 @@ class Server:
 
     def connect(self, *options):
         """A new connection, which may reach any of the front ends."""
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), *options]
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), NO_RETRIES, *options]
         return self.resources.enter_context(grpc.insecure_channel(self.address, options))
 
     def http(self, path, body=None, *, method=None, headers=None):

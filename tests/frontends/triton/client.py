@@ -8,7 +8,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
 
-from tests.server.harness import PATIENCE
+from tests.server.harness import NO_RETRIES, PATIENCE
 
 _USUAL = {"b": bool, "i": np.int32, "f": np.float32, "U": object}
 
@@ -43,7 +43,7 @@ def texts(outputs, name="text_output"):
 
 def grpc_client(server):
     """With a connection of its own, which may reach any front end."""
-    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), NO_RETRIES]
     return tritonclient.grpc.InferenceServerClient(server.address, channel_args=options)
 
 
