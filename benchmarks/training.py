@@ -49,6 +49,7 @@ def time_calls(llm: LLM, model: Any, rounds: int) -> None:
         print(f"{name}: median {np.median(seconds):.3f} s, most {max(seconds):.3f} s, {used[name] / 1e9:.1f} GB in use")
     compiles, peak = compiles_so_far() - compiles, device_stats().get("peak_bytes_in_use", 0)
     print(f"{compiles} compiles; a peak of {peak / 1e9:.1f} GB; the first output again in {same} of {rounds} rounds")
+    assert same == rounds, "the same weights gave another output"  # last, so that the times are not lost
 
 
 def generate(llm: LLM) -> Any:
