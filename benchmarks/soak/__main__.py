@@ -11,7 +11,6 @@ that are not listed here go to `jaxserve serve`. docs/operations.md describes th
 import argparse
 import math
 import multiprocessing
-import os
 import sys
 import tempfile
 import time
@@ -26,9 +25,9 @@ from benchmarks.soak import client, verdict
 from benchmarks.soak.asks import MODEL, Workload
 from benchmarks.soak.server import Server
 from jaxserve.config import POLICIES, flag
+from jaxserve.frontends.options import usable_cores
 
 WARM_UP = 0.25  # of each policy's requests or seconds
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}:"
 
 
@@ -124,7 +123,7 @@ def main() -> int:
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=POLICIES)
     parser.add_argument("--rows", type=int, default=8, help="the server's max_num_seqs, and its max_queued_requests")
     parser.add_argument("--tokens", type=int, default=16, help="most of an output; a prompt has up to three times that")
-    parser.add_argument("--clients", type=int, default=max(CORES * 3 // 8, 1), help="processes")
+    parser.add_argument("--clients", type=int, default=max(usable_cores() * 3 // 8, 1), help="processes")
     parser.add_argument("--patience", type=float, default=120, help="seconds for a request to end")
     parser.add_argument("--start-timeout", type=float, default=900, help="seconds for the server to be ready")
     args, given = parser.parse_known_args()

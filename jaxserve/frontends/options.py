@@ -73,5 +73,8 @@ class ServerOptions(OpenAIOptions, TgiOptions, HostOptions, SplitOptions):
 
     @property
     def front_ends(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return self.api_server_count or max(1, min(4, cores // 4))
+        return self.api_server_count or max(1, min(4, usable_cores() // 4))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
