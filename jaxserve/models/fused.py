@@ -22,16 +22,16 @@ from jaxserve.models.streamed import Stream
 if TYPE_CHECKING:
     from jaxserve.models.llama import Layer, Llama
 
-CHAINED_TOKENS = 128  # the most that one launch takes
+CHAINED_TOKENS = 128  # the most that one launch takes, but in deterministic mode
 # cuBLAS takes no integer weights. Up to this many launches cost less than widening them in memory.
 _MOST_PIECES = 4
 
 
-def serves(model: "Llama", implementation: str, tokens: int) -> bool:
+def serves(model: "Llama", implementation: str, tokens: int, *, deterministic: bool = False) -> bool:
     config = model.config
     if implementation != "hopper" or config.head_dim % 16 or any(width % 64 for width in config.widths):
         return False
-    return not _lacks(model) and (_has_floats(model) or tokens <= _MOST_PIECES * CHAINED_TOKENS)
+    return not _lacks(model) and (deterministic or _has_floats(model) or tokens <= _MOST_PIECES * CHAINED_TOKENS)
 
 
 def _lacks(model: "Llama") -> str | None:
@@ -79,8 +79,8 @@ def run_layers(
 
     target = find_target("hopper", False, deterministic=batch.deterministic)
     tokens, options = len(x), {"eps": model.config.rms_norm_eps, "target": target}
-    count = 1 if _has_floats(model) else -(-tokens // CHAINED_TOKENS)
-    chained = tokens <= count * CHAINED_TOKENS
+    count = 1 if batch.deterministic or _has_floats(model) else -(-tokens // CHAINED_TOKENS)
+    chained = batch.deterministic or tokens <= count * CHAINED_TOKENS
 
     def pieces(array: Array, padding: int = 0) -> list[Array]:
         widths = [(0, -tokens % (8 * count if chained else 16))] + [(0, 0)] * (array.ndim - 1)

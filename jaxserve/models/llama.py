@@ -145,7 +145,7 @@ class Llama(nnx.Module):
         rotation = rotation_at(batch.positions, self.config.rope)
         adapters = [{}] * len(self.layers) if batch.adapters is None else batch.adapters.by_layer()
         batch = replace(batch, adapters=None, embedded=None)  # or each layer would be traced with them all
-        if fused.serves(self, cache.implementation, len(x)):
+        if fused.serves(self, cache.implementation, len(x), deterministic=batch.deterministic):
             states, written = fused.run_layers(self, x, batch, cache, rotation, adapters)
         else:
             states, written, layers = [x], [], streamed.Stream(self.layers, self.hosted)

@@ -1,7 +1,7 @@
 """Deterministic mode's pass of the model: a token's arithmetic is the same whatever shares its step.
 
 XLA and cuBLAS choose the order of a sum by the shapes, so they see only one: a step runs as pieces of one size, all
-through the same program. Only the fused layers, which keep their order for any number of tokens, take shorter ones.
+through the same program. Only the fused layers, which keep their order for any number of tokens, take several sizes.
 A token attends to none after it, so the pieces can run in turn.
 """
 
@@ -24,14 +24,14 @@ from jaxserve.runner.memory import on_gpu
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.store import ProgramStore
 
-_CPU_PIECE = 16
+_CPU_PIECE, _GPU_PIECE, _LONGEST_FUSED = 16, 128, 2048
 
 
 class Piecewise(Forward):
     def __init__(self, weights: Weights, cache: Any, store: ProgramStore | None, hidden: Array, **sizes: Any) -> None:
         super().__init__(weights, cache, store, hidden, **sizes)
-        whole = fused.CHAINED_TOKENS if on_gpu() else _CPU_PIECE
-        is_fused = fused.serves(weights.outline, cache.implementation, whole)
+        is_fused = fused.serves(weights.outline, cache.implementation, _LONGEST_FUSED, deterministic=True)
+        whole = _CPU_PIECE if not on_gpu() else _LONGEST_FUSED if is_fused else _GPU_PIECE
         self._sizes = batch.token_buckets(whole, gpu=True) if is_fused else Buckets((whole,))
         fixed: dict[str, Any] = {"merge": weights.merge, "normed_as": whole if is_fused else None}
         self._piece = Program(_piece, store, donate=("cache", "hidden"), **fixed)

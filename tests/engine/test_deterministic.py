@@ -261,9 +261,9 @@ def test_the_fused_pieces_are_right_in_the_interpreter(tmp_path, monkeypatch):
 def test_the_fused_pieces_lower_for_cuda_with_no_matmul_of_xlas(tiny_folder, monkeypatch):
     monkeypatch.setattr(pieces, "on_gpu", lambda: True)
     calls = list(
-        fused_pass(tiny_folder)[1]._step_calls([Layout(size, 2) for size in (140, 128, 8)], np.zeros(2, np.int32))
+        fused_pass(tiny_folder)[1]._step_calls([Layout(size, 2) for size in (140, 130, 8)], np.zeros(2, np.int32))
     )
-    assert [call.variant.tokens for call in calls] == [128, 8]
+    assert [call.variant.tokens for call in calls] == [192, 8]
     for program, variant, arguments in calls:
         text = program.trace(variant, *arguments).lower(lowering_platforms=("cuda",)).as_text()
         assert text.count("@mosaic_gpu") == 4 and "dot_general" not in text

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxserve.kernels import prefix_attention
-from jaxserve.kernels.fused import chain
+from jaxserve.kernels.fused import chain, stream
 from jaxserve.kernels.low_rank import LowRank, Run, multiply, multiply_apart
 from jaxserve.kernels.tile import Tile
 from jaxserve.kernels.tiling import find_target
@@ -157,17 +157,36 @@ def test_a_fused_layer_has_the_same_bits_for_fewer_tokens_and_in_other_slots(cas
     assert layer_has_same_bits(case, find_target("hopper", True, deterministic=deterministic), [8]) == deterministic
 
 
-ON_A_CARD = [
-    test_layer.Case(None, 128, **test_layer.WIDE),
-    test_layer.Case(None, 128, **test_layer.WIDE, slots=9, head_norms=True),
-    *(test_layer.Case(quantization, 128, **test_layer.SMOLLM) for quantization in ("fp8", "int8", "int4")),
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        test_layer.Case(None, 40, 64, 704, 1, bias=True),
+        test_layer.Case("fp8", 40, 64, 128, 1, slots=3),
+        test_layer.Case("int8", 40, 64, 704, 1),
+    ],
+    ids=str,
+)
+def test_nor_do_bands_that_overlap_change_a_bit(case, exact_wgmma, monkeypatch):
+    """Three of 16 tokens, on a target that no other test has, since its kernels are cached."""
+    monkeypatch.setattr(stream, "FEW_TOKENS", 16)
+    monkeypatch.setattr(stream, "_MOST_BAND", 16)
+    target = dataclasses.replace(find_target("hopper", True, deterministic=True), sms=3)
+    assert layer_has_same_bits(case, target, [8])
+
+
+ON_A_CARD = [  # 520 tokens are bands that overlap
+    test_layer.Case(None, 512, **test_layer.WIDE),
+    test_layer.Case(None, 520, **test_layer.WIDE, slots=9, head_norms=True),
+    *(test_layer.Case(kind, 520, **test_layer.SMOLLM, bias=True) for kind in ("fp8", "int8", "int4")),
+    test_layer.Case("fp8", 520, **test_layer.SMOLLM, slots=3),
 ]
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("case", ON_A_CARD, ids=str)
 def test_a_fused_layer_on_a_card(case):
-    assert layer_has_same_bits(case, find_target("hopper", False, deterministic=True), [8, 64])
+    assert layer_has_same_bits(case, find_target("hopper", False, deterministic=True), [8, 128])
 
 
 @pytest.mark.parametrize(
@@ -175,7 +194,7 @@ def test_a_fused_layer_on_a_card(case):
 )
 def test_a_fused_layer_lowers_for_cuda(quantization):
     launch = jax.jit(functools.partial(test_layer.run, target=find_target("hopper", False, deterministic=True)))
-    operands = test_layer.Layer(test_layer.Case(quantization, 128, 128, 128, 2, slots=2)).operands()
+    operands = test_layer.Layer(test_layer.Case(quantization, 264, 128, 128, 2, slots=2)).operands()
     assert launch.trace(operands).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 1
 
 

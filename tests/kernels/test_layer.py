@@ -55,9 +55,10 @@ class Layer:
         self.residual, self.mixed = self.normal(case.tokens, hidden), self.normal(case.tokens, q)
         self.gains = self.rounded(self.random.uniform(0.5, 1.5, (2, hidden)))
         self.angles = self.random.uniform(0, 6, (case.tokens, 1, case.dim // 2))
-        self.cache = self.normal(2, 9, 16, case.kv_heads, case.dim).astype(case.cache_dtype or case.dtype)
-        self.slots = self.random.permutation(9 * 16)[: case.tokens].astype(np.int32)
-        self.slots[[2, 5]] = -1, 9 * 16
+        self.room = 16 * max(9, -(-case.tokens // 16))
+        self.cache = self.normal(2, self.room // 16, 16, case.kv_heads, case.dim).astype(case.cache_dtype or case.dtype)
+        self.slots = self.random.permutation(self.room)[: case.tokens].astype(np.int32)
+        self.slots[[2, 5]] = -1, self.room
         self.head_gains = self.rounded(self.random.uniform(0.5, 1.5, (2, case.dim)))
         self.chosen, self.adapters = np.arange(case.tokens, dtype=np.int32) % max(case.slots, 1) - 1, {}
         for name, matrix in self.matrices.items() if case.slots else ():
@@ -143,7 +144,7 @@ class Layer:
         limit = 0.01 if "fp8" in str(case.quantization) else limit  # a card adds FP8 products in about 14 bits
         q, *new = self.open(residual.astype(np.float64))
         assert relative_error(np.asarray(result.q), q) < limit
-        kept = (self.slots >= 0) & (self.slots < 9 * 16)
+        kept = (self.slots >= 0) & (self.slots < self.room)
         for before, after, values, scale in zip(self.cache, result.caches, new, SCALES, strict=True):
             before, after = (np.asarray(x).reshape(-1, *x.shape[2:]).astype(np.float64) for x in (before, after))
             np.testing.assert_array_equal(*(np.delete(x, self.slots[kept], axis=0) for x in (before, after)))

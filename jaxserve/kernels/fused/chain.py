@@ -3,6 +3,8 @@
 Each SM has one block, of four warpgroups. One streams weights into shared memory, matrix after matrix, and waits for
 nothing but room. Two multiply. The last does the work between matmuls, a token a block, and then streams the inputs.
 Blocks wait for each other through counters in global memory, and meanwhile the next matrix fills the shared memory.
+
+Deterministic mode runs many tokens this way too, since cuBLAS promises no order for its sums.
 """
 
 import functools
@@ -31,6 +33,17 @@ COUNTERS = (2 * PIECE, LINE // 4)  # one for each stage, at the start of a cache
 _MOST_NARROW_SHARES = 16  # with 8 or 32, a layer of 64 tokens takes 2 to 4 us longer
 
 _MOST_TURNS = 4  # for which idle blocks keep tasks to themselves
+
+
+class _Registers(NamedTuple):
+    """For a thread of each warpgroup. Those of the four add up to 512."""
+
+    weights: int
+    worker: int
+    rest: int
+
+
+_FOR_FEW, _FOR_MANY = _Registers(40, 144, 184), _Registers(40, 160, 152)
 
 
 class Tasks(NamedTuple):
@@ -117,7 +130,7 @@ class Chain(Work):
             if target.interpret:
                 _stand_in(target, stages)
             else:
-                _run(target, stages, rings[0], *refs[1:])
+                _run(target, stages, rings[0], *refs[1:], many=self.tokens > stream.FEW_TOKENS)
 
         self.launch(
             body,
@@ -135,19 +148,22 @@ def _used(low_rank: LowRank) -> Callable[[], Array]:
     return lambda: low_rank.used[0] * int(low_rank.run)
 
 
-def _run(target: Target, stages: Sequence[Stage], rings: Rings, counters: Ref, zeros: Ref) -> None:
+def _run(target: Target, stages: Sequence[Stage], rings: Rings, counters: Ref, zeros: Ref, *, many: bool) -> None:
     """`counters` must hold zeros, and `zeros` will. No buffer is written twice, so only readers have to wait.
 
     A product with adapters comes after their first product and `keep_own`, but only its extra steps wait for those.
+    With `many` tokens, a block has many tasks between two matmuls, so it waits and counts once for them all.
     """
     products = {number: stage for number, stage in enumerate(stages) if isinstance(stage, Product)}
     ops, block, role = target.stream_ops, lax.axis_index("block"), lax.axis_index("warpgroup")
+    registers = _FOR_MANY if many else _FOR_FEW
     target.ops.init_barriers(*(pair for ring in rings for pair in ((ring.filled, 1), (ring.freed, WORKERS))))
 
     def await_stage(number: int) -> None:
         if number >= 0:
             stage = stages[number]
-            ops.await_count(counters, number, WORKERS * stage.blocks if isinstance(stage, Product) else stage.size)
+            total = WORKERS * stage.blocks if isinstance(stage, Product) else target.sms if many else stage.size
+            ops.await_count(counters, number, total)
 
     def source(number: int) -> int:
         return number - (3 if products[number].extra else 1)
@@ -156,14 +172,25 @@ def _run(target: Target, stages: Sequence[Stage], rings: Rings, counters: Ref, z
         backwards = stage.used_outputs is not None if isinstance(stage, Product) else stage.backwards
         return target.sms - 1 - block if backwards else block
 
-    def one_task(number: int, stage: Tasks, turn: Array) -> None:
-        stage.run(place(stage) + turn * stage.blocks, lambda: await_stage(number - 1))
-        if number < len(stages) - 1:
-            ops.count_up(counters, number)
+    def run_tasks(number: int, stage: Tasks, turns: Array) -> None:
+        def count_up() -> None:
+            if number < len(stages) - 1:
+                ops.count_up(counters, number)
+
+        def one_task(turn: Array) -> None:
+            stage.run(place(stage) + turn * stage.blocks, lambda: None if many else await_stage(number - 1))
+            if not many:
+                count_up()
+
+        if many:
+            await_stage(number - 1)
+        pl.loop(0, turns)(one_task)
+        if many:
+            count_up()
 
     @pl.when(role == WORKERS)
     def _() -> None:
-        plgpu.set_max_registers(40, action="decrease")
+        plgpu.set_max_registers(registers.weights, action="decrease")
         count = jnp.int32(0)
         for number, product in products.items():
             before = [earlier for earlier in products if earlier <= source(number)]
@@ -178,7 +205,7 @@ def _run(target: Target, stages: Sequence[Stage], rings: Rings, counters: Ref, z
 
     @pl.when(role < WORKERS)
     def _() -> None:
-        plgpu.set_max_registers(144, action="increase")
+        plgpu.set_max_registers(registers.worker, action="increase")
         count = jnp.int32(0)
         for number, product in products.items():
             count = product.compute(place(product), count, role)
@@ -186,7 +213,7 @@ def _run(target: Target, stages: Sequence[Stage], rings: Rings, counters: Ref, z
 
     @pl.when(role > WORKERS)
     def _() -> None:
-        plgpu.set_max_registers(184, action="increase")
+        plgpu.set_max_registers(registers.rest, action="increase")
         count = jnp.int32(0)
         for number, stage in enumerate(stages):
             busy = place(stage) < stage.blocks
@@ -195,7 +222,7 @@ def _run(target: Target, stages: Sequence[Stage], rings: Rings, counters: Ref, z
                 count = stage.load_inputs(place(stage), count, functools.partial(await_stage, number - 1))
             else:
                 turns = jnp.where(busy, divide(stage.size + (stage.blocks - 1) - place(stage), stage.blocks), 0)
-                pl.loop(0, turns)(functools.partial(one_task, number, stage))
+                run_tasks(number, stage, turns)
 
 
 def _stand_in(target: Target, stages: Sequence[Stage]) -> None:

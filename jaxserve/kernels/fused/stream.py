@@ -2,11 +2,13 @@
 
 The weights are the left operand of `wgmma`, so few tokens waste no arithmetic, and integers are widened in registers.
 A task is a tile of outputs by a share of the inputs. Each share's sums are stored apart, to be added in a fixed order.
+Many tokens, which only deterministic mode brings here, are cut into bands, and each band has all those tasks.
 """
 
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from jaxserve.kernels.layouts import (
     Boxes,
     Ref,
     arange,
+    padded,
     per_column,
     per_row,
     swizzled,
@@ -37,6 +40,8 @@ WORKERS = 2  # warpgroups that compute, 64 outputs each
 TILE = 64 * WORKERS
 _OTHER_BYTES = 3 * KIB  # of shared memory, each rounded up: the barriers, room for reductions, and Mosaic's own
 _MOST_SHARES = 8
+FEW_TOKENS = 128  # up to here the tokens are one band, and reading the weights takes longer than the arithmetic
+_MOST_BAND = 256  # tokens: the widest `wgmma`
 
 
 class Ring(NamedTuple):
@@ -54,15 +59,17 @@ class Ring(NamedTuple):
 
 
 def scratch(target: Target, matrix: Matrix, tokens: int, dtype: Any, *, adapted: bool) -> list[Any]:
-    """For `rings`. The weights get all the room that a few steps of inputs leave."""
+    """For `rings`. With few tokens, the weights get all the room that a few steps of inputs leave."""
     stored, x_type = matrix.values.dtype, matrix.input_type(dtype)
     x_lines = matrix.packing * x_type.itemsize // stored.itemsize  # for each line of weights
-    # A step's depth decides which inputs each share gets, and so the order of the sums.
-    lines = 2 if matrix.groups is None and (64 if target.deterministic else tokens) * x_lines * LINE <= 8 * KIB else 1
-    x_bytes = tokens * lines * x_lines * LINE
+    bands = -(-tokens // (_MOST_BAND if x_lines == 1 else FEW_TOKENS))
+    band = padded(-(-tokens // bands), 8)
+    lines = 2 if matrix.groups is None and band * x_lines * LINE <= 8 * KIB else 1
+    x_bytes = band * lines * x_lines * LINE
     groups = 0 if matrix.groups is None else lines * LINE * 2 // matrix.group_size
     room, slot_bytes = target.smem - _OTHER_BYTES, TILE * (lines * LINE + 4 * groups)
-    slots = (room - (2 if x_bytes > 16 * KIB else 3) * x_bytes) // slot_bytes
+    least = room // (slot_bytes + x_bytes) if tokens > FEW_TOKENS else 2 if x_bytes > 16 * KIB else 3
+    slots = (room - least * x_bytes) // slot_bytes
     x_slots = min((room - slots * slot_bytes) // x_bytes, 8)
 
     def tiles(*shape: int, stored: Any) -> Any:
@@ -75,7 +82,7 @@ def scratch(target: Target, matrix: Matrix, tokens: int, dtype: Any, *, adapted:
     return [
         tiles(slots, lines, WORKERS, 64, stored=stored),
         plgpu.SMEM((slots, 1, groups, WORKERS, 64), jnp.uint32) if groups else None,
-        tiles(x_slots, lines * x_lines, tokens, stored=x_type),
+        tiles(x_slots, lines * x_lines, band, stored=x_type),
         None if target.interpret else target.ops.barriers(2 * (slots + x_slots)),
     ]
 
@@ -99,10 +106,16 @@ def count_shares(matrix: Matrix, blocks: int) -> int:
     return max(min(blocks // tiles, _MOST_SHARES, matrix.inputs // 256), 1)
 
 
-def count_blocks(outputs: int, shares: int, sms: int) -> int:
-    """Those that have tasks: as few as take no longer, so that they all end together."""
-    tasks = -(-outputs // TILE) * shares
+def count_blocks(outputs: int, each: int, sms: int) -> int:
+    """Those that have tasks, of which a tile has `each`: as few as take no longer, so that they all end together."""
+    tasks = -(-outputs // TILE) * each
     return -(-tasks // -(-tasks // sms))
+
+
+class Task(NamedTuple):
+    tile: Array
+    share: Array
+    token: Array | int  # the first of its band
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,7 +145,27 @@ class Product:
 
     @property
     def blocks(self) -> int:
-        return count_blocks(self.matrix.outputs, self.shares, self.target.sms)
+        return count_blocks(self.matrix.outputs, self.shares * self._bands, self.target.sms)
+
+    @property
+    def _tokens(self) -> int:
+        return math.prod(self.x.shape) // self.matrix.inputs
+
+    @property
+    def _band(self) -> int:
+        return self.inputs.tiles.shape[2]
+
+    @property
+    def _bands(self) -> int:
+        return -(-self._tokens // self._band)
+
+    @property
+    def _stride(self) -> int:
+        """The steps that a share takes before the next has its turn. That decides the order of the sums.
+
+        A step has one line or two, by the number of tokens. In deterministic mode, a turn has two either way.
+        """
+        return 2 // self.weights.tiles.shape[1] if self.target.deterministic and self.matrix.groups is None else 1
 
     @property
     def _depth(self) -> int:
@@ -150,34 +183,48 @@ class Product:
 
     def _steps(self, share: Array) -> Array:
         if self.used_inputs is None:
-            return divide(-(-self.matrix.inputs // self._depth) + (self.shares - 1) - share, self.shares)
+            turns = -(-self.matrix.inputs // (self._depth * self._stride))
+            return divide(turns + (self.shares - 1) - share, self.shares) * self._stride
         steps = divide(self.used_inputs() + (self._depth - 1), self._depth)
         if self._undivided:
             return jnp.where(share == 0, steps, 0)
         return divide(steps + (self.shares - 1) - share, self.shares)
 
-    def _each_task(self, block: Array, count: Array, work: Callable[[Array, Array, list["Stretch"]], None]) -> Array:
-        """Calls `work(tile, share, runs)` for this block's tasks, and counts on."""
+    def _each_task(self, block: Array, count: Array, work: Callable[[Task, list["Stretch"]], None]) -> Array:
+        """Calls `work(task, runs)` for this block's tasks, and counts on."""
 
         def turn(number: Array, count: Array) -> Array:
-            task = number * self.blocks + block
-            tile = divide(task, self.shares)
-            share, runs = task - tile * self.shares, []
+            task, runs = self._task(number * self.blocks + block, tiles), []
             for part in filter(None, (self, self.extra)):
-                runs.append(Stretch(part, count, part._steps(share)))
+                runs.append(Stretch(part, count, part._steps(task.share)))
                 count += runs[-1].steps
-            work(tile, share, runs)
+            work(task, runs)
             return count
 
         tiles: Any = -(-self.matrix.outputs // TILE)
         if self.used_outputs is not None:
             tiles = divide(self.used_outputs() + (TILE - 1), TILE)
-        turns = divide(tiles * self.shares + (self.blocks - 1) - block, self.blocks)
+        turns = divide(tiles * (self.shares * self._bands) + (self.blocks - 1) - block, self.blocks)
         return lax.fori_loop(0, jnp.where(block < self.blocks, turns, 0), turn, count)
+
+    def _task(self, number: Array, tiles: Any) -> Task:
+        if self._bands == 1:
+            tile = divide(number, self.shares)
+            return Task(tile, number - tile * self.shares, 0)
+        # Blocks that run side by side have every band of a few tiles, in one share, so most reads hit the L2 cache.
+        rest = divide(number, self._bands)
+        share = lax.div(rest, jnp.int32(tiles))
+        # The last band may overlap the one before it. Both then store the same bits.
+        token = jnp.minimum((number - rest * self._bands) * self._band, self._tokens - self._band)
+        return Task(rest - share * tiles, share, token)
 
     def _first_input(self, share: Array, step: Array) -> Array:
         """The shares take turns along a row, so blocks that run side by side read the same pages of DRAM."""
-        return (step if self._undivided else step * self.shares + share) * self._depth
+        if self._undivided:
+            return step * self._depth
+        if self._stride == 1:
+            return (step * self.shares + share) * self._depth
+        return (step + (divide(step, self._stride) * (self.shares - 1) + share) * self._stride) * self._depth
 
     def _fill(self, ring: Ring, count: Array, copy: Callable[[Array], None]) -> None:
         ops, (slot, lap) = self.target.ops, ring.place(count)
@@ -195,9 +242,9 @@ class Product:
         slots, unit = ring.tiles.shape[0], 2 // ring.tiles.shape[1]  # the steps in 32 KiB
         in_flight = unit if self.matrix.groups is not None else 2 * unit  # more lengthens the queues, and gains nothing
 
-        def load(tile: Array, share: Array, run: Stretch, step: Array) -> None:
+        def load(task: Task, run: Stretch, step: Array) -> None:
             def prefetch(later: Array) -> None:
-                self._copy_weights(tile, self._first_input(share, later), jnp.int32(0), prefetch=True)
+                self._copy_weights(task, later, jnp.int32(0), prefetch=True)
 
             def pause() -> None:
                 for i, wait in enumerate(waits):
@@ -213,61 +260,61 @@ class Product:
                 slot, lap = ring.place(now - in_flight)
                 ops.wait(ring.filled.at[slot], lap)
 
-            part._fill(ring, now, functools.partial(part._copy_weights, tile, part._first_input(share, step)))
+            part._fill(ring, now, functools.partial(part._copy_weights, task, step))
 
-        def work(tile: Array, share: Array, runs: list[Stretch]) -> None:
+        def work(task: Task, runs: list[Stretch]) -> None:
             for run in runs:
-                pl.loop(0, run.steps)(functools.partial(load, tile, share, run))
+                pl.loop(0, run.steps)(functools.partial(load, task, run))
 
         return self._each_task(block, count, work)
 
     def load_inputs(self, block: Array, count: Array, await_extra: Callable[[], None]) -> Array:
-        def load(share: Array, run: Stretch, step: Array) -> None:
-            copy = functools.partial(run.part._copy_inputs, run.part._first_input(share, step))
-            self._fill(self.inputs, run.first + step, copy)
+        def load(task: Task, run: Stretch, step: Array) -> None:
+            self._fill(self.inputs, run.first + step, functools.partial(run.part._copy_inputs, task, step))
 
-        def work(tile: Array, share: Array, runs: list[Stretch]) -> None:
+        def work(task: Task, runs: list[Stretch]) -> None:
             for run in runs:
                 if run.part is not self:
                     pl.when(run.steps > 0)(await_extra)
-                pl.loop(0, run.steps)(functools.partial(load, share, run))
+                pl.loop(0, run.steps)(functools.partial(load, task, run))
 
         return self._each_task(block, count, work)
 
-    def _copy_weights(self, tile: Array, first: Array, slot: Array, *, prefetch: bool = False) -> None:
+    def _copy_weights(self, task: Task, step: Array, slot: Array, *, prefetch: bool = False) -> None:
         """A gated tile's rows are 8 of the gate and then the same 8 of the other half, over and over."""
         ring, matrix, halves, (outputs, width) = self.weights, self.matrix, 1 + self.gated, self.matrix.values.shape
-        copy = functools.partial(self._copy, ring, slot, mode="prefetch" if prefetch else "once")
+        mode = "prefetch" if prefetch else "once" if self._bands == 1 else "shared"
+        copy, first = functools.partial(self._copy, ring, slot, mode=mode), self._first_input(task.share, step)
         rows, box = (outputs // halves // 8, halves, 8), (TILE // halves // 8, halves, 8)
-        strides, at = (8, outputs // halves, 1), (tile * box[0], 0, 0)
+        strides, at = (8, outputs // halves, 1), (task.tile * box[0], 0, 0)
         boxes = Boxes((*rows, width), (*(stride * width for stride in strides), 1), (*box, ring.tiles.shape[-1]))
         copy(matrix.values, boxes, (*at, divide(first, matrix.packing)), ring.tiles.at[slot])
         if matrix.groups is not None:
             boxes = Boxes((matrix.groups.shape[0], *rows), (outputs, *strides), (ring.groups.shape[2], *box))
             copy(matrix.groups, boxes, (divide(first, matrix.group_size), *at), ring.groups.at[slot])
 
-    def _copy_inputs(self, first: Array, slot: Array) -> None:
-        ring, inputs, box = self.inputs, self.matrix.inputs, self.inputs.tiles.shape[2:]
-        boxes = Boxes((box[0], inputs), (inputs, 1), box)
-        self._copy(ring, slot, self.x, boxes, (0, first), ring.tiles.at[slot, : self._x_lines], mode="shared")
+    def _copy_inputs(self, task: Task, step: Array, slot: Array) -> None:
+        ring, inputs, at = self.inputs, self.matrix.inputs, (task.token, self._first_input(task.share, step))
+        boxes = Boxes((self._tokens, inputs), (inputs, 1), ring.tiles.shape[2:])
+        self._copy(ring, slot, self.x, boxes, at, ring.tiles.at[slot, : self._x_lines], mode="shared")
 
     def _copy(self, ring: Ring, slot: Array, *what: Any, mode: str) -> None:
         barrier = None if self.target.interpret else ring.filled.at[slot]
         self.target.stream_ops.copy_boxes(*what, barrier, mode=mode)
 
     def compute(self, block: Array, count: Array, worker: Array) -> Array:
-        empty = plgpu.ACC((64, self.inputs.tiles.shape[2]), jnp.float32)
+        empty = plgpu.ACC((64, self._band), jnp.float32)
 
-        def work(tile: Array, share: Array, runs: list[Stretch]) -> None:
+        def work(task: Task, runs: list[Stretch]) -> None:
             def add(runs: list[Stretch], acc: Ref) -> None:
                 for run in runs:
-                    pl.loop(0, run.steps)(functools.partial(run.part._fold, acc, tile, share, run.first, worker))
+                    pl.loop(0, run.steps)(functools.partial(run.part._fold, acc, task, run.first, worker))
 
             def total(runs: list[Stretch], acc: Ref) -> Array:
                 add(runs, acc)
                 return acc[...]
 
-            scaled, finish = self._prepare(tile, share, worker, runs[0].first)
+            scaled, finish = self._prepare(task, worker, runs[0].first)
             # The extra steps must not get the weights' scale.
             early, late = (runs, []) if self.matrix.scale is None else (runs[:1], runs[1:])
             sums = scaled(pl.run_scoped(functools.partial(total, early), empty))
@@ -279,12 +326,12 @@ class Product:
 
         return self._each_task(block, count, work)
 
-    def _fold(self, acc: Ref, tile: Array, share: Array, first: Array, worker: Array, step: Array) -> None:
+    def _fold(self, acc: Ref, task: Task, first: Array, worker: Array, step: Array) -> None:
         ops, interpret = self.target.ops, self.target.interpret
         places = [(ring, *ring.place(first + step)) for ring in self.rings]
         if interpret:  # it has one thread, which plays every part in turn
-            self._copy_weights(tile, self._first_input(share, step), places[0][1])
-            self._copy_inputs(self._first_input(share, step), places[1][1])
+            self._copy_weights(task, step, places[0][1])
+            self._copy_inputs(task, step, places[1][1])
         for ring, slot, lap in [] if interpret else places:
             ops.wait(ring.filled.at[slot], lap)
         self._multiply(acc, places[0][1], places[1][1], worker)
@@ -306,9 +353,9 @@ class Product:
                 plgpu.wgmma_wait(1)  # frees the registers of the line before
         plgpu.wgmma_wait(0)
 
-    def _prepare(self, tile: Array, share: Array, worker: Array, count: Array) -> tuple[Callable, Callable]:
+    def _prepare(self, task: Task, worker: Array, count: Array) -> tuple[Callable, Callable]:
         """Starts to read the scales. Gives the function that applies them, and the one that stores the sums."""
-        ops, matrix, tokens = self.target.ops, self.matrix, self.inputs.tiles.shape[2]
+        ops, matrix, tokens, (tile, share, first_token) = self.target.ops, self.matrix, self._band, task
         row, width = arange(64, MATRIX_ROW) + (tile * TILE + worker * 64), matrix.outputs // (1 + self.gated)
         column, source, kept = row, row, row < width
         if self.gated:
@@ -321,7 +368,7 @@ class Product:
             if not self.target.interpret:  # the scales were stored with the inputs
                 slot, lap = self.inputs.place(count)
                 ops.wait(self.inputs.filled.at[slot], lap)
-            x_scale = ops.load_entries(self.x_scale, arange(tokens, MATRIX_COLUMN), MATRIX_COLUMN)
+            x_scale = ops.load_entries(self.x_scale, arange(tokens, MATRIX_COLUMN) + first_token, MATRIX_COLUMN)
 
         def scaled(sums: Float32[Array, "64 tokens"]) -> Float32[Array, "64 tokens"]:
             if scale is not None:
@@ -333,7 +380,7 @@ class Product:
                 sums += per_row(bias, tokens)
             if self.gated:
                 sums = jax.nn.silu(sums) * self.target.stream_ops.swap_eights(sums)
-            start = per_row(jnp.where(kept, column + share * (tokens * width), -(2**30)), 8)
+            start = per_row(jnp.where(kept, column + (share * self._tokens + first_token) * width, -(2**30)), 8)
             token = plgpu.broadcasted_iota(jnp.int32, (64, 8), 1, layout=MATRIX)
             first = lax.optimization_barrier(start + token * width)  # or every index would be kept in a register
             for i in range(0, tokens, 8):
