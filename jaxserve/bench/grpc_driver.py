@@ -1,12 +1,14 @@
 """All that the benchmark knows of gRPC: how to ask a server what it is, and how to stream one request."""
 
+import asyncio
+import time
 from collections.abc import AsyncGenerator, MutableSequence
 from typing import Any, Self
 
 import grpc
 import msgspec
 
-from jaxserve.bench.target import ANSWER_SECONDS, Message, ServerState, Target
+from jaxserve.bench.target import ANSWER_SECONDS, RETRY_SECONDS, Message, ServerState, Target
 from jaxserve.bench.workload import Limits, Sample
 from jaxserve.errors import GenerationError
 from jaxserve.v1 import inference_pb2 as pb
@@ -35,17 +37,26 @@ class Connection:
         await self._channel.close()
 
     async def state(self, wait: float = 0) -> ServerState:
-        """Tries for `wait` seconds to reach a server that is not listening yet."""
-        try:
-            info = await self._stub.Info(
-                pb.InfoRequest(), timeout=wait or ANSWER_SECONDS, wait_for_ready=wait > 0, metadata=self._metadata
-            )
-        except grpc.aio.AioRpcError as error:
-            raise _failure(error) from None
+        """Tries for `wait` seconds to reach a server that is not ready yet."""
+        info = await self._info(wait)
         engine = {name: getattr(info, name) for name in info.DESCRIPTOR.fields_by_name if name != "stats"}
         engine |= {name: list(value) for name, value in engine.items() if isinstance(value, MutableSequence)}
         limits = msgspec.convert(engine, Limits)
         return ServerState(engine, limits, (info.stats.compiles_since_ready, info.stats.preemptions))
+
+    async def _info(self, wait: float) -> pb.InfoResponse:
+        """gRPC itself waits for a connection. A server that is loading has one, and says that it is unavailable."""
+        deadline = time.monotonic() + wait
+        while True:
+            timeout = deadline - time.monotonic() + RETRY_SECONDS if wait else ANSWER_SECONDS
+            try:
+                return await self._stub.Info(
+                    pb.InfoRequest(), timeout=timeout, wait_for_ready=wait > 0, metadata=self._metadata
+                )
+            except grpc.aio.AioRpcError as error:
+                if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() + RETRY_SECONDS >= deadline:
+                    raise _failure(error) from None
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def stream(self, sample: Sample, salt: str) -> AsyncGenerator[Message]:
         prompt: dict[str, Any] = {"prompt" if isinstance(sample.prompt, str) else "prompt_token_ids": sample.prompt}

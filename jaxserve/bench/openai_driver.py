@@ -10,11 +10,10 @@ import msgspec
 
 from jaxserve import checks
 from jaxserve.bench.options import CHAT_ENDPOINT
-from jaxserve.bench.target import ANSWER_SECONDS, Message, ServerState, Target
+from jaxserve.bench.target import ANSWER_SECONDS, RETRY_SECONDS, Message, ServerState, Target
 from jaxserve.bench.workload import Limits, Sample
 from jaxserve.errors import GenerationError, InvalidInputError
 
-_RETRY_SECONDS = 0.25
 _MOST_REASON = 300  # bytes
 
 
@@ -78,7 +77,7 @@ class Connection:
         while not isinstance(models := await self._models(), list):
             if time.monotonic() >= deadline:
                 raise GenerationError(models)
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
         named = (model for model in models if target.model in (None, model.id))
         if (model := next(named, None)) is None and target.model is None:
             raise InvalidInputError(f"{target.address} lists no model: name one with --model")

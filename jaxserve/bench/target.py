@@ -7,6 +7,7 @@ import msgspec
 from jaxserve.bench.workload import Limits
 
 ANSWER_SECONDS = 30
+RETRY_SECONDS = 0.25  # between asking a server that is not ready
 
 
 class Target(msgspec.Struct, frozen=True):

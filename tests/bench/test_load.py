@@ -22,6 +22,7 @@ from jaxserve.bench.target import Target
 from jaxserve.bench.workload import Sample
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1 import inference_pb2_grpc as rpc
+from tests.server.fake_engine import release
 from tests.server.harness import COMMAND, PATIENCE, Server, environment, eventually, is_gone
 
 LIMITS = {"vocab_size": 50, "max_model_len": 4096, "max_num_seqs": 8, "kv_cache_tokens": 1 << 16, "block_size": 16}
@@ -161,11 +162,16 @@ def test_background_streams_decode_throughout(mock, tmp_path):
         load.benchmark(LoadOptions(grpc_port=mock.port, **flags | {"background_streams": 1, "num_prompts": 1}))
 
 
-def test_the_real_server(tmp_path):
-    output = tmp_path / "report.json"
+def test_the_real_server_is_waited_for_while_it_loads(tmp_path):
+    output, sizes = tmp_path / "report.json", {"input_len": 20, "output_len": 30, "num_prompts": 12}
+    (tmp_path / "stall-start").touch()
     with Server(tmp_path, "--skip-tokenizer-init") as server:
-        port = int(server.ready().address.rpartition(":")[2])
-        load.benchmark(LoadOptions(grpc_port=port, output_json=output, input_len=20, output_len=30, num_prompts=12))
+        port = int(server.loading().address.rpartition(":")[2])
+        eventually(lambda: server.http("/v2/health/live").status == 200)
+        with pytest.raises(EngineStoppedError, match="the model is loading"):
+            load.benchmark(LoadOptions(grpc_port=port, **sizes))
+        threading.Timer(0.3, release, [tmp_path]).start()
+        load.benchmark(LoadOptions(grpc_port=port, output_json=output, ready_check_timeout_sec=PATIENCE, **sizes))
     (run,) = json.loads(output.read_bytes())["runs"]
     assert (run["completed"], run["input_tokens"], run["output_tokens"], run["compiles"]) == (12, 240, 360, 0)
 
