@@ -41,7 +41,7 @@ TILE = 64 * WORKERS
 _OTHER_BYTES = 3 * KIB  # of shared memory, each rounded up: the barriers, room for reductions, and Mosaic's own
 _MOST_SHARES = 8
 FEW_TOKENS = 128  # up to here the tokens are one band, and reading the weights takes longer than the arithmetic
-_MOST_BAND = 256  # tokens: the widest `wgmma`
+_MOST_BAND = 192  # tokens. A wider `wgmma` needs more than the 128 registers that each thread starts with
 
 
 class Ring(NamedTuple):
