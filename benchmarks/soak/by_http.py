@@ -14,7 +14,7 @@ from benchmarks.soak.asks import Ask, BreachError, Piece, RefusedError
 
 type Json = dict[str, Any]
 
-_SLOW_BUFFER_BYTES = 1024
+_SLOW_BUFFER_BYTES = 4096  # with less, Linux can stall a sender for 200 ms a segment
 _RESET = struct.pack("ii", 1, 0)  # for SO_LINGER
 
 
