@@ -43,7 +43,8 @@ class _Registers(NamedTuple):
     rest: int
 
 
-_FOR_FEW, _FOR_MANY = _Registers(40, 144, 184), _Registers(40, 160, 152)
+_USUAL = _Registers(40, 144, 184)
+_SCALED_BANDS = _Registers(40, 160, 152)  # with FP8, a worker also holds a scale for each token of its band
 
 
 class Tasks(NamedTuple):
@@ -156,7 +157,7 @@ def _run(target: Target, stages: Sequence[Stage], rings: Rings, counters: Ref, z
     """
     products = {number: stage for number, stage in enumerate(stages) if isinstance(stage, Product)}
     ops, block, role = target.stream_ops, lax.axis_index("block"), lax.axis_index("warpgroup")
-    registers = _FOR_MANY if many else _FOR_FEW
+    registers = _SCALED_BANDS if many and any(each.matrix.fp8 for each in products.values()) else _USUAL
     target.ops.init_barriers(*(pair for ring in rings for pair in ((ring.filled, 1), (ring.freed, WORKERS))))
 
     def await_stage(number: int) -> None:
