@@ -12,6 +12,7 @@ from hypothesis import settings
 # Tests start engines and servers side by side, so no process may claim the card for itself.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for tests/parallel
+os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # so that the CUDA plugin loads with no driver
 _STATE = tempfile.TemporaryDirectory()  # servers write their histories there, and not to the user's home
 os.environ["XDG_STATE_HOME"] = _STATE.name
 
@@ -58,6 +59,10 @@ def hub_is_reachable():
 NEEDS = {
     "gpu": (lambda: compute_capability() is not None, "no CUDA device"),
     "hopper": (lambda: compute_capability() == "9.0", "no Hopper card"),
+    "cuda_plugin": (
+        lambda: any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
+        "neither CUDA extra is installed",
+    ),
     "torch": (lambda: importlib.util.find_spec("torch") is not None, "PyTorch is not installed"),
     "hub": (hub_is_reachable, f"{SMOLLM} is neither cached nor reachable"),
 }
