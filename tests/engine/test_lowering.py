@@ -6,6 +6,7 @@ It takes the branches that only a GPU takes, so a fault in one shows without a G
 import logging
 
 import jax
+import jax.experimental.mosaic.gpu as mgpu
 import pytest
 
 from jaxserve.config import EngineOptions
@@ -52,6 +53,7 @@ def start(monkeypatch, caplog):
 
     def started(folder, generation=HOPPER, **options):
         monkeypatch.setattr(dispatch, "_generation", lambda: generation)
+        monkeypatch.setattr(mgpu.utils, "_infer_arch", lambda: (generation, 0))
         options = EngineOptions(model=folder, **SIZES | options)
         with caplog.at_level(logging.INFO, "jaxserve"):
             Engine(options, intake.tokenizer_for(options), warm=True).close()
