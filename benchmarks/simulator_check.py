@@ -34,17 +34,17 @@ from jaxserve.simulate.timed import Recording, timed_server  # noqa: E402
 
 # Shared prefix, prompt, output, the range of the last two, requests, requests kept open, requests a second.
 WORKLOADS = {
-    "32 open, 1,024 / 128": (0, 1024, 128, 0, 64, 32, None),
-    "20/s, 256 / 64, mixed": (0, 256, 64, 0.5, 70, None, 20),
-    "256 open, 128 / 128, mixed": (0, 128, 128, 0.25, 512, 256, None),
-    "4/s, 6,000 / 32, mixed": (0, 6000, 32, 0.3, 16, None, 4),
-    "1 open, 512 / 96": (0, 512, 96, 0, 3, 1, None),
-    "20/s, 1,000 / 200, mixed": (0, 1000, 200, 0.5, 100, None, 20),
-    "60/s, 1,500 shared + 100 / 64": (1500, 100, 64, 0.5, 180, None, 60),
-    "all at once, 2,048 / 16": (0, 2048, 16, 0, 56, None, None),
-    "40/s, 600 / 100, very mixed": (0, 600, 100, 0.9, 160, None, 40),
-    "8 open, 4,000 / 160, mixed": (0, 4000, 160, 0.5, 16, 8, None),
-    "all at once, past the cache, 3,600 / 400": (0, 3600, 400, 0.1, 128, None, None),
+    "48 open, 768 / 160, mixed": (0, 768, 160, 0.4, 96, 48, None),
+    "30/s, 400 / 48, mixed": (0, 400, 48, 0.5, 100, None, 30),
+    "192 open, 200 / 100, mixed": (0, 200, 100, 0.3, 480, 192, None),
+    "3/s, 7,000 / 24, mixed": (0, 7000, 24, 0.1, 12, None, 3),
+    "2 open, 300 / 80": (0, 300, 80, 0, 6, 2, None),
+    "16/s, 1,400 / 150, mixed": (0, 1400, 150, 0.5, 72, None, 16),
+    "45/s, 2,500 shared + 200 / 80": (2500, 200, 80, 0.5, 140, None, 45),
+    "all at once, 1,200 / 40": (0, 1200, 40, 0, 80, None, None),
+    "70/s, 250 / 120, very mixed": (0, 250, 120, 0.9, 240, None, 70),
+    "12 open, 3,000 / 100, mixed": (0, 3000, 100, 0.5, 24, 12, None),
+    "all at once, past the cache, 4,400 / 300": (0, 4400, 300, 0.1, 108, None, None),
 }
 FIGURES = {"tokens/s": 0.1, "ttft": 0.2, "tpot": 0.2, "e2el": 0.2}  # and the error that each may have
 
