@@ -107,7 +107,7 @@ def _is_too_deep(raw: bytes) -> bool:
         levels = level + np.cumsum(_LEVEL_CHANGE[piece] * (1 - in_string))
         if levels.max() > MAX_NESTING:
             return True
-        level, quotes = levels[-1], in_string[-1]
+        level, quotes = levels.item(-1), in_string.item(-1)
     return False
 
 

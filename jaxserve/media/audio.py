@@ -70,7 +70,8 @@ def log_mel(samples: Samples, *, bins: int, frames: int, rate: int, fft: int, ho
     padded = np.pad(np.pad(samples, (0, frames * hop - len(samples))), fft // 2, mode="reflect")
     heard = min(frames, (len(samples) + fft) // hop + 1)  # the later frames hold only zeros
     windows = np.lib.stride_tricks.sliding_window_view(padded, fft)[::hop][:heard]
-    spectrum = np.fft.rfft(windows * np.hanning(fft + 1)[:-1])
+    taper = np.hanning(fft + 1)[:-1]
+    spectrum = np.fft.rfft(windows * taper)
     energy = np.zeros((bins, frames))
     energy[:, :heard] = ((spectrum.real**2 + spectrum.imag**2) @ _mel_filters(bins, rate, fft)).T
     decades = np.log10(np.maximum(energy, 1e-10))
@@ -88,7 +89,8 @@ def _quietest(clip: Samples) -> int:
     """The middle of the quietest stretch in the clip's last part."""
     width = max(int(len(clip) * _PAUSE_SHARE), 1)
     first, last = (int(len(clip) * share) for share in _CUT_SHARES)
-    energy = np.cumsum(np.square(np.diff(clip[first:last]), dtype=np.float64))  # an offset or a hum counts for little
+    changes = np.diff(clip[first:last])  # an offset or a hum counts for little
+    energy = np.square(changes, dtype=np.float64).cumsum()
     return first + int(np.argmin(energy[width:] - energy[:-width])) + width // 2
 
 

@@ -126,7 +126,8 @@ def _marks(host: HostPool) -> Marks:
 
 
 def _marked(host: HostPool, block: int, marks: Marks) -> HostPool:
-    highest = marks[np.lexsort((np.abs(marks[:, 1]), marks[:, 0]))[-1]]
+    order = np.lexsort((np.abs(marks[:, 1]), marks[:, 0]))
+    highest = marks[order[-1]]
     if host.marks is None and highest[0] == DEFAULT_RETENTION:
         return host
     return host._replace(marks=updated(_marks(host), block, highest))

@@ -23,10 +23,13 @@ def mark(pool: PagePool, request: Request, table: Pages, places: Pages, block_si
             covered = slice(first // block_size, stop and -(-stop // block_size))
             marks[covered] = priority, -math.inf if seconds is None else -seconds
     # A page is of no use without those before it, so it lifts them. Only a cached one counts.
-    marks[: len(table)][places[pool.tags[table[places]] == 0]] = -1, 0
+    pages = table[places]
+    cached = pool.tags[pages] != 0
+    marks[places[~cached]] = -1, 0
     order = np.lexsort((-marks[:, 1], marks[:, 0]))
-    marks = marks[order[np.maximum.accumulate(order.argsort()[::-1])[::-1]]]
-    places = places[(pool.tags[table[places]] != 0) & np.signbit(marks[places, 1])]  # the rest keep what they had
+    highest = np.maximum.accumulate(order.argsort()[::-1])[::-1]
+    marks = marks[order[highest]]
+    places = places[cached & np.signbit(marks[places, 1])]  # the rest keep what they had
     before = unmarked(len(pool.refs)) if pool.marks is None else pool.marks
     return pool._replace(marks=updated(before, table[places], marks[places]))
 

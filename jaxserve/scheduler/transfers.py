@@ -76,7 +76,8 @@ def arrive(state: State, keys: bytes) -> tuple[State, list[Pages]]:
         places = np.array([awaited.pop(key, -1) for key in each.tolist()], PAGE)
         if (come := places >= 0).any():
             targets.append(np.where(come, inbound.pages[places], -1))
-            before = inbound.pages[np.maximum(places[come] - 1, 0)]
+            previous = np.maximum(places[come] - 1, 0)
+            before = inbound.pages[previous]
             draft.pool = pages.remember(draft.pool, targets[-1][come], each[come].tobytes(), before)
             draft.inbound = {**draft.inbound, name: inbound._replace(awaited=awaited)}
     return draft.freeze(), targets

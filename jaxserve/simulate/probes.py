@@ -43,7 +43,7 @@ def probes(limits: Limits, token_buckets: Sequence[int]) -> Iterator[tuple[str, 
     ends = [size for pair in itertools.pairwise((0, *token_buckets)) for size in (pair[0] + 1, pair[1] - _BESIDE)]
     beside = background_samples(_BESIDE, 1, longest, 0, limits) if rows > _BESIDE else []
     # Those streams decode a few tokens for each prompt, and can be no longer than a request.
-    for sizes in itertools.batched(random.permutation(ends * 3), longest // 8):
+    for sizes in itertools.batched(random.permutation(ends * 3).tolist(), longest // 8):
         yield "each size of step", Load(samples(sizes, itertools.repeat(1)), 1, background=beside)
     yield "many short rows", at_once(samples(spread(4, step / 32 + 4, rows), dwindling(rows, 8, 16)))
     half, few = max(rows // 2, 1), min(rows, 4)

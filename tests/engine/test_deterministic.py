@@ -221,9 +221,8 @@ def test_with_an_encoder(tmp_path, kind, dtype):
     else:
         folder, prompts = seq2seq.MODELS[kind](tmp_path), [list(range(3, 3 + size)) for size in (1, 9, 31, 5, 40, 17)]
     params = work(PLAIN[:2], 6)[1]
-    with LLM(
-        folder, **EXACT | {"dtype": dtype}, max_num_seqs=6, max_num_batched_tokens=1024, enable_prefix_caching=False
-    ) as llm:
+    sizes = {"max_num_seqs": 6, "max_num_batched_tokens": 1024, "kv_cache_tokens": 16384}
+    with LLM(folder, **EXACT | {"dtype": dtype}, **sizes, enable_prefix_caching=False) as llm:
         assert [*map(bits, llm.generate(prompts, params))] == alone(llm, prompts, params)
 
 

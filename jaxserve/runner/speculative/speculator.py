@@ -107,7 +107,7 @@ class Speculator:
         for seq in (np.isin(plan.rows, list(self._given)) & plan.samples).nonzero()[0].tolist() if self._given else ():
             given = self._due[plan.rows.item(seq)] = self._given.pop(plan.rows.item(seq))
             drafts[seq] = min(len(given.draft_token_ids or ()), room)
-            room -= drafts[seq]
+            room -= drafts.item(seq)
         waits = drafts > 0  # only an engine with a proposer corrects positions on the device
         if self.proposer:
             self.proposer.follow(plan)
