@@ -9,10 +9,13 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from jaxserve import xla_flags
+
 # Tests start engines and servers side by side, so no process may claim the card for itself.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for tests/parallel
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # so that the CUDA plugin loads with no driver
+xla_flags.keep_one_trace()  # as a server does. JAX's cache shares programs only among processes with equal flags
 _STATE = tempfile.TemporaryDirectory()  # servers write their histories there, and not to the user's home
 os.environ["XDG_STATE_HOME"] = _STATE.name
 

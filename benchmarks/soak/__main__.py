@@ -4,7 +4,7 @@ It starts the server itself, on loopback, with random weights and a made-up toke
 that are not listed here go to `jaxserve serve`. docs/operations.md describes the load and the checks.
 
     python -m benchmarks.soak
-    python -m benchmarks.soak --model benchmarks/shapes/8b --rows 256 --tokens 64 --seconds 300 \\
+    python -m benchmarks.soak --model benchmarks/shapes/8b --rows 64 --tokens 24 --seconds 300 \\
         --api-server-count 6 --compile-cache-dir ~/.cache/jaxserve
 """
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
+from jaxserve import xla_flags
 from jaxserve.cli.failures import FAILURES
 from jaxserve.cli.flags import engine_options, fields_of, flags_of, was_given, with_flags
 from jaxserve.config import EngineOptions
@@ -59,6 +60,7 @@ def serve(
             context.fail("Missing argument 'MODEL'.")
         options, server = engine_options(model, flags), ServerOptions(**fields_of(ServerOptions, flags))
         server.check_shares(options)
+        xla_flags.keep_one_trace()
         if replicas.num_replicas:
             from jaxserve.replicas import command
 

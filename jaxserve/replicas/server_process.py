@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 
+from jaxserve import xla_flags
 from jaxserve.errors import EngineStoppedError, InvalidInputError
 from jaxserve.server import supervisor
 from jaxserve.server.log import log_to_stderr, logger
@@ -14,6 +15,7 @@ from jaxserve.server.log import log_to_stderr, logger
 def main(actor: socket.socket) -> None:
     log_to_stderr()
     logger.setLevel("WARNING")  # or the supervisor would announce ports that are not for callers
+    xla_flags.keep_one_trace()
     options, server = pickle.load(actor.makefile("rb"))
     threading.Thread(target=_exit_if_orphaned, args=(actor,), daemon=True).start()
     try:

@@ -19,6 +19,7 @@ import jax
 import jaxlib
 from jax.experimental import serialize_executable
 
+from jaxserve import xla_flags
 from jaxserve.errors import InvalidInputError
 from jaxserve.parallel import mesh as meshes
 
@@ -119,5 +120,5 @@ def _surroundings() -> list[Any]:
         (jax.__version__, jaxlib.__version__, flax.__version__),  # however they were installed
         (platform.python_version(), device.client.platform_version, device.device_kind),
         getattr(device, "core_count", None) or platform.node(),  # a CPU's code is for that very CPU
-        os.environ.get("XLA_FLAGS"),
+        xla_flags.of_programs(),
     ]

@@ -37,7 +37,6 @@ def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) 
 
     gc.disable()  # collections would take a quarter of the time that lowering takes
     began = time.monotonic()
-    os.environ["XLA_FLAGS"] = with_one_trace(os.environ.get("XLA_FLAGS", ""))
 
     from jaxserve.engine.core import Engine  # imports JAX
 
@@ -66,14 +65,6 @@ def main(supervisor: Supervisor, start: Start, front_ends: list[socket.socket]) 
     pulse = watchdog.Pulse(start.pulse)
     StepLoop(engine, front_ends, queued, max_concurrent_requests=most, metrics=metrics, split=split, pulse=pulse).run()
     threading.Event().wait()  # the supervisor ends this process, and would take an earlier exit for a failure
-
-
-def with_one_trace(flags: str) -> str:
-    """XLA keeps a CUDA graph of each kernel for 16 sets of addresses, so memory would creep up for minutes.
-
-    Keeping one is as fast. XLA reads this from the variable alone, where the last word wins, or from a file it names.
-    """
-    return flags if flags.strip()[:1] not in ("", "-") else f"--xla_cmd_buffer_trace_cache_size=1 {flags}".strip()
 
 
 def _obey(supervisor: Supervisor, ledgers: list["Ledger"]) -> None:
