@@ -23,6 +23,9 @@ assert Path(jaxserve.__file__).is_relative_to(sys.prefix), f"imported {jaxserve.
 generate = [COMMAND, "generate", MODEL, CASE["prompt"], "--temperature=0", "--max-tokens=32", "--ignore-eos", *SMALL]
 printed = subprocess.run(generate, check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
 assert CASE["text"].strip() in printed, printed
+if sys.argv[1:] == ["--no-server"]:
+    print("It generates.")
+    sys.exit()
 
 serve = [COMMAND, "serve", MODEL, "--port=0", "--grpc-port=0", "--metrics-port=0", *SMALL]
 with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:

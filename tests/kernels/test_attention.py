@@ -61,7 +61,7 @@ OPTIONS = {
     "sinks-128": (STREAMS, dict(sinks=70, window=130, heads=8, dim=128, page_size=32, dtype="float16")),
     "sinks-e4m3": (STREAMS, dict(sinks=23, window=17, cache_dtype="float8_e4m3fn", page_size=24)),
 }
-QUICK = {"xla": ["t5-encoder", "bias-e5m2", "sinks-e4m3"], "hopper": ["sinks"], "ampere": []}
+QUICK = {"xla": ["t5-encoder", "bias-e5m2", "sinks-e4m3"], "hopper": [], "ampere": []}
 
 
 @pytest.mark.parametrize("way", ON_CARD)

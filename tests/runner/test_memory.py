@@ -85,13 +85,10 @@ class Card:
 SMALL = {"gpu_memory_utilization": 1, "max_num_seqs": 2, "max_num_batched_tokens": 2, "dtype": "float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("card", "least", "most", "again"),
-    [
-        pytest.param({"guess": 2 * MIB}, 5, 6, False, marks=pytest.mark.slow),
-        ({"weights": 10 * MIB}, 0.2, 2, True),
-        pytest.param({"guess": GIB}, 6, 8, False, marks=pytest.mark.slow),
-    ],
+    [({"guess": 2 * MIB}, 5, 6, False), ({"weights": 10 * MIB}, 0.2, 2, True), ({"guess": GIB}, 6, 8, False)],
 )
 def test_a_guess_of_the_memory_is_confirmed_or_corrected(tiny, monkeypatch, caplog, card, least, most, again):
     Card(monkeypatch, **card)
