@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
@@ -30,12 +31,8 @@ def load_entries(ref: Ref, index: Int[Array, " *n"], layout: object) -> Shaped[A
     return entries.astype(jnp.float32) if ref.dtype.itemsize == 2 else entries
 
 
-def store_entries(ref: Ref, index: Int[Array, " *n"], values: Shaped[Array, " *n"], layout: object) -> None:
-    if index.ndim == 1:  # one by one, so that a race between blocks is found
-        _put(ref, ref.shape, index, lambda i, entry: entry.set(values[i]))
-    else:
-        flat = ref[...].ravel().at[index].set(values.astype(ref.dtype), mode="drop", wrap_negative_indices=False)
-        ref[...] = flat.reshape(ref.shape)
+def store_entries(ref: Ref, index: Int[Array, " n"], values: Shaped[Array, " n"], layout: object) -> None:
+    _put(ref, ref.shape, index, lambda i, entry: entry.set(values[i]))
 
 
 def load_rows(ref: Ref, index: Int[Array, " n"], column: ArrayLike, columns: int) -> Shaped[Array, "n columns"]:
@@ -142,8 +139,17 @@ def multiply(acc: Ref, left: Float[Array, "m k"], right: Ref) -> None:
     pl.run_scoped(run, plgpu.SMEM(left.shape, left.dtype, transforms=TILED), collective_axes="warpgroup")
 
 
-def swap_eights(x: Float[Array, "64 n"]) -> Float[Array, "64 n"]:
-    return x[jnp.arange(len(x)) ^ 8]
+def swiglu(x: Float[Array, "64 n"]) -> Float[Array, "64 n"]:
+    row = jnp.arange(len(x))
+    return jax.nn.silu(x[row & ~8]) * x[row | 8]
+
+
+def store_transposed(
+    ref: Ref, width: int, row: ArrayLike, column: ArrayLike, x: Float[Array, "64 n"], *, gated: bool
+) -> None:
+    values = (x.reshape(4, 2, 8, -1)[:, 0].reshape(32, -1) if gated else x).T.astype(ref.dtype)
+    rows, columns = jnp.indices(values.shape)
+    ref[...] = ref[...].reshape(-1, width).at[rows + row, columns + column].set(values, mode="drop").reshape(ref.shape)
 
 
 def _nothing(*args: object) -> None:

@@ -70,16 +70,14 @@ def load_entries(ref: Ref, index: Int[Array, " *n"], layout: Any) -> Shaped[Arra
     return entries
 
 
-def store_entries(ref: Ref, index: Int[Array, " *n"], values: Shaped[Array, " *n"], layout: Any) -> None:
-    """The inverse of `load_entries`."""
-    half, size = HALVES.get(ref.dtype.name), ref.dtype.itemsize
-    store = f".reg .b16 h; cvt.rn.{half}.f32 h, $2; @p st.global.b16 [$1], h;" if half else "@p st.global.b32 [$1], $2;"
-    ptx = f"setp.lt.u32 p, $0, {math.prod(ref.shape)}; {store}"
+def store_entries(ref: Ref, index: Int[Array, " n"], values: Shaped[Array, " n"], layout: Any) -> None:
+    """Writes entries of the flattened array, which have 32 bits."""
+    ptx = f"setp.lt.u32 p, $0, {math.prod(ref.shape)}; @p st.global.b32 [$1], $2;"
 
     @inline((ref, PLAIN), (index, layout), (values, layout))
     def _(_ctx: Any, ref: Any, index: Any, values: Any) -> None:
         for i, value in zip(each(index), each(values), strict=True):
-            asm(ptx, i.value, global_address(ref, i, size).value, value.value)
+            asm(ptx, i.value, global_address(ref, i, 4).value, value.value)
 
 
 def _chunks(like: Ref, ref: ir.Value, index: Any, column: Any, columns: int) -> Iterator[tuple[Any, Any, Any]]:

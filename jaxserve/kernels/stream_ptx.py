@@ -1,4 +1,4 @@
-"""What a chain of matmuls needs beyond `ptx`: boxes copied by TMA, counters that blocks share, and integer weights.
+"""What a chain of matmuls needs beyond `ptx`: boxes copied by TMA, shared counters, integer weights, and its sums.
 
 `emulated` has the same functions for the interpreter.
 """
@@ -32,6 +32,7 @@ from jaxserve.kernels.inline import (
     words_of,
 )
 from jaxserve.kernels.layouts import LINE, MATRIX, Boxes, Ref, swizzled
+from jaxserve.kernels.ptx import HALVES
 
 _PATIENCE = 2**25  # polls, which take tens of seconds
 
@@ -154,12 +155,47 @@ def widen_levels(tile: Ref, first: int, groups: Ref, dtype: Any, later: Ref = No
 multiply = plgpu.wgmma
 
 
-def swap_eights(x: Float32[Array, "64 n"]) -> Float32[Array, "64 n"]:
-    """Row i becomes row i ^ 8. One thread holds both."""
+def swiglu(x: Float32[Array, "64 n"]) -> Float32[Array, "64 n"]:
+    """Each 16 rows are 8 of the gate and 8 of the other half, and become their result twice. One thread holds both.
+
+    Pallas would divide exactly, which takes a branch for each element.
+    """
     result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, MATRIX)
+    ptx = (
+        f".reg .f32 s; mul.f32 s, $1, {-math.log2(math.e)}; ex2.approx.ftz.f32 s, s; add.f32 s, s, 1.0;"
+        "rcp.approx.ftz.f32 s, s; mul.f32 s, s, $1; mul.f32 $0, s, $2;"
+    )
 
     @inline((x, MATRIX), result=result)
-    def swapped(_ctx: Any, x: Any) -> Any:
-        return array_of([words_of(r) for r in x.registers.reshape(-1, 2)[:, ::-1].flat], result)
+    def gated(_ctx: Any, x: Any) -> Any:
+        registers = [[asm(ptx, *pair, results=1)[0] for pair in pairs] for pairs in _eights(x)]
+        return array_of([register for register in registers for _ in range(2)], result)
 
-    return swapped
+    return gated
+
+
+def _eights(x: mgpu.FragmentedArray) -> list[list[tuple[ir.Value, ir.Value]]]:
+    """For each 8 columns, this thread's two: their elements in its row, and in the one 8 below."""
+    return [list(zip(words_of(top), words_of(low), strict=True)) for top, low in x.registers.reshape(-1, 2)]
+
+
+def store_transposed(
+    ref: Ref, width: int, row: ArrayLike, column: ArrayLike, x: Float32[Array, "64 n"], *, gated: bool
+) -> None:
+    """Stores `x.T` from there on, in 16-bit rows of an even `width`, which cuts it. Of `swiglu`'s rows it stores half.
+
+    Each warp transposes first, so that a store fills whole sectors of the cache.
+    """
+    lanes = 4 if gated else 8  # that store one row's columns
+    ptx = (
+        f".reg .b32 pair; cvt.rn.{HALVES[ref.dtype.name]}x2.f32 pair, $3, $2; setp.lt.u32 p, $0, {width};"
+        "movmatrix.sync.aligned.m8n8.trans.b16 pair, pair; @p st.global.b32 [$1], pair;"
+    )
+
+    @inline((ref, PLAIN), (jnp.int32(row), SCALAR), (jnp.int32(column), SCALAR), (x, MATRIX))
+    def _(_ctx: Any, ref: Any, row: Any, column: Any, x: Any) -> None:
+        at = next(each(column)) + (thread() // 32 * lanes + thread() % lanes) * 2
+        start = global_address(ref, next(each(row)) + thread() % 32 // lanes * (lanes // 4), 2 * width, at * 2)
+        for eight, (even, odd) in enumerate(_eights(x)):
+            for later, pair in enumerate([(even[0], odd[0])] if gated else [even, odd]):
+                asm(ptx, at.value, (start + (8 * eight + later) * 2 * width).value, *pair)

@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
@@ -21,7 +20,6 @@ from jaxtyping import Array, Float32
 
 from jaxserve.kernels.layouts import (
     LINE,
-    MATRIX,
     MATRIX_COLUMN,
     MATRIX_ROW,
     Boxes,
@@ -356,11 +354,10 @@ class Product:
     def _prepare(self, task: Task, worker: Array, count: Array) -> tuple[Callable, Callable]:
         """Starts to read the scales. Gives the function that applies them, and the one that stores the sums."""
         ops, matrix, tokens, (tile, share, first_token) = self.target.ops, self.matrix, self._band, task
-        row, width = arange(64, MATRIX_ROW) + (tile * TILE + worker * 64), matrix.outputs // (1 + self.gated)
-        column, source, kept = row, row, row < width
+        first, width = tile * TILE + worker * 64, matrix.outputs // (1 + self.gated)
+        source = arange(64, MATRIX_ROW) + first
         if self.gated:
-            column, second = divide(row, 16) * 8 + (row & 7), divide(row, 8) & 1
-            source, kept = column + second * width, (column < width) & (second == 0)
+            source = divide(source, 16) * 8 + (source & 7) + (divide(source, 8) & 1) * width
         scale = None if matrix.scale is None else ops.load_entries(matrix.scale, source, MATRIX_ROW)
         if matrix.bias is not None:
             bias = ops.load_entries(matrix.bias, jnp.where(share == 0, source, -1), MATRIX_ROW)
@@ -378,13 +375,9 @@ class Product:
         def finish(sums: Float32[Array, "64 tokens"]) -> None:
             if matrix.bias is not None:
                 sums += per_row(bias, tokens)
-            if self.gated:
-                sums = jax.nn.silu(sums) * self.target.stream_ops.swap_eights(sums)
-            start = per_row(jnp.where(kept, column + (share * self._tokens + first_token) * width, -(2**30)), 8)
-            token = plgpu.broadcasted_iota(jnp.int32, (64, 8), 1, layout=MATRIX)
-            first = lax.optimization_barrier(start + token * width)  # or every index would be kept in a register
-            for i in range(0, tokens, 8):
-                ops.store_entries(self.out, first + i * width, sums[:, i : i + 8], MATRIX)
+            stream_ops, at = self.target.stream_ops, (share * self._tokens + first_token, divide(first, 1 + self.gated))
+            sums = stream_ops.swiglu(sums) if self.gated else sums
+            stream_ops.store_transposed(self.out, width, *at, sums, gated=self.gated)
 
         return scaled, finish
 
