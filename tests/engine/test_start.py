@@ -98,7 +98,8 @@ def test_drafts_and_streamed_layers_change_no_token_about_an_image(folder):
 @pytest.mark.parametrize("name", ["smolvlm", "whisper", "t5"])
 def test_an_encoder_and_its_pages_are_foreseen_in_the_share_of_the_card(folder, name, caplog):
     device = jax.devices()[0]
-    before, share = device.memory_stats()["bytes_in_use"], 0.02 * device.memory_stats()["bytes_limit"] / 0.75
+    stats = device.memory_stats()
+    before, share = stats["bytes_in_use"], 0.02 * stats["bytes_limit"] / memory.jax_share()
     with caplog.at_level(logging.INFO, "jaxserve"), LLM(folder / name, gpu_memory_utilization=0.02, max_num_seqs=8):
         assert device.memory_stats()["bytes_in_use"] - before < share
     assert "The largest step needs" in caplog.text and "compiled again" not in caplog.text

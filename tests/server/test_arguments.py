@@ -1,6 +1,7 @@
 """Other servers' command lines and variables, as far as the options that the server would start with."""
 
 import json
+import os
 import re
 
 import pytest
@@ -34,6 +35,12 @@ def serve(monkeypatch):
 
 def has(options, **wanted):
     assert {name: options[name] for name in wanted} == wanted
+
+
+def test_the_processes_of_a_server_inherit_a_trace_cache_of_one(serve, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    serve("m")
+    assert os.environ["XLA_FLAGS"] == "--xla_cmd_buffer_trace_cache_size=1"
 
 
 def test_a_command_line_of_vllm(serve):
