@@ -14,6 +14,9 @@ from jaxserve.metrics import gpu, names
 def mount(serving: Serving, http: HttpServer, other_metrics: Handler | None = None) -> None:
     """`other_metrics` is for a server that has no engine of its own."""
     reader = ThreadPoolExecutor(1)  # its own, so that a scrape never queues behind long prompts
+    if other_metrics is None:
+        # Loads NVIDIA's library now. Left to a scrape, it would add to each front end's memory at some later time.
+        reader.submit(gpu.read_cards)
 
     async def live(request: web.Request) -> web.Response:
         return web.Response(status=200 if serving.live else 503)

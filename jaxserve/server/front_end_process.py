@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import os
 import resource
@@ -58,6 +59,7 @@ async def _serve(supervisor: Supervisor, start: Start, engine: socket.socket) ->
     await monitoring.start(start.addresses.metrics, None)
     await rpc.start(str(start.addresses.grpc), grpc_tls)
     gc.freeze()
+    _return_free_memory()
     supervisor.report(Listening())
 
     if not isinstance(order := await next_order(), Loaded):
@@ -92,6 +94,12 @@ async def _serve(supervisor: Supervisor, start: Start, engine: socket.socket) ->
         serving.fail(order.reason)
         await next_order()
     await asyncio.gather(rpc.stop(), http.stop(), monitoring.stop())
+
+
+def _return_free_memory() -> None:
+    """Loading a tokenizer of 128,000 tokens leaves 80 MB of holes in the heap, which glibc keeps until it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """/metrics against what the clients saw, with the real engine and two front ends."""
 
 import json
+import threading
+from unittest import mock
 
 import pynvml
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from jaxserve.frontends import probes
 from jaxserve.metrics import gpu
 from jaxserve.metrics.exposition import Page
 from jaxserve.v1.inference_pb2_grpc import InferenceStub
@@ -117,6 +120,13 @@ def test_a_label_stays_text():
     page.gauge("a", "b", 0.5, {"model": name})
     ((sample,),) = (family.samples for family in text_string_to_metric_families(page.text()))
     assert (sample.labels, sample.value) == ({"model": name}, 0.5)
+
+
+def test_nvidias_library_is_loaded_before_any_scrape(monkeypatch):
+    read = threading.Event()
+    monkeypatch.setattr(gpu, "read_cards", read.set)
+    probes.mount(mock.Mock(), mock.Mock())
+    assert read.wait(10)
 
 
 @pytest.mark.gpu
