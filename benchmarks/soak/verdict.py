@@ -125,5 +125,9 @@ def report(run: Run) -> Iterator[str]:
     yield f"  resident memory since the warm-up: {run.growth:.1f} bytes a request"
     for name, size in run.end.resident.items():
         busy = (run.end.cpu_seconds[name] - run.warm.cpu_seconds.get(name, 0)) / run.seconds
-        yield f"    {name}: {size / 2**20:.1f} MiB, {run.grown[name] / 2**10:+.0f} KiB, on {busy:.2f} cores"
+        private = run.end.private[name] - run.warm.private.get(name, 0)
+        yield (
+            f"    {name}: {size / 2**20:.1f} MiB, {run.grown[name] / 2**10:+.0f} KiB ({private / 2**10:+.0f} private), "
+            f"on {busy:.2f} cores"
+        )
     yield f"  clients: on {', '.join(f'{seconds / run.seconds:.2f}' for seconds in rest.cpu_seconds)} cores"

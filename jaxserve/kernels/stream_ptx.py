@@ -156,10 +156,7 @@ multiply = plgpu.wgmma
 
 
 def swiglu(x: Float32[Array, "64 n"]) -> Float32[Array, "64 n"]:
-    """Each 16 rows are 8 of the gate and 8 of the other half, and become their result twice. One thread holds both.
-
-    Pallas would divide exactly, which takes a branch for each element.
-    """
+    """Each 16 rows are 8 of the gate and 8 of the other half, and become their result twice. One thread holds both."""
     result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, MATRIX)
     ptx = (
         f".reg .f32 s; mul.f32 s, $1, {-math.log2(math.e)}; ex2.approx.ftz.f32 s, s; add.f32 s, s, 1.0;"
