@@ -18,11 +18,11 @@ from jaxserve.runner import entries, filters, rules, settings
 from jaxserve.runner.entries import PREVIOUS, SAMPLE, WIDTH, Entries, Stage
 from jaxserve.runner.forward import Forward, Samples
 from jaxserve.runner.head import Head
+from jaxserve.runner.marks import BREAKS_REPEATS, ENDS_REQUEST, NEVER_FIRST
 from jaxserve.runner.processors import Processor, apply_processors
 from jaxserve.runner.programs import Call, Program
 from jaxserve.runner.rules import Logits, Text
 from jaxserve.runner.sampler import Guesses, Sampler, Scores, listed_scores, masked
-from jaxserve.runner.settings import BREAKS_REPEATS, ENDS_REQUEST, NEVER_FIRST
 from jaxserve.runner.store import ProgramStore
 from jaxserve.scheduler.plan import IN_FLIGHT, Admission, Sampled
 

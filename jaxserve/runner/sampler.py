@@ -15,17 +15,9 @@ from jaxserve.request import Scored
 from jaxserve.runner import settings
 from jaxserve.runner.batch import sample_buckets
 from jaxserve.runner.forward import Samples, Weights
+from jaxserve.runner.marks import ENDS_REQUEST, IN_PROMPT, NEVER_FIRST, ONE_OUTPUT, Tables
 from jaxserve.runner.programs import Call, Program
-from jaxserve.runner.settings import (
-    DRAWN,
-    ENDS_REQUEST,
-    IN_PROMPT,
-    METHODS,
-    NEVER_FIRST,
-    ONE_OUTPUT,
-    SHORTLISTED,
-    Settings,
-)
+from jaxserve.runner.settings import DRAWN, METHODS, SHORTLISTED, Settings
 from jaxserve.runner.store import ProgramStore
 from jaxserve.scheduler.plan import Admission
 
@@ -69,17 +61,15 @@ class Sampler:
         eos_token_ids: tuple[int, ...],
     ) -> None:
         self.last = jax.device_put(np.zeros(max_rows, np.int32))
-        self._arrays, self._vocab_size, self._eos_token_ids = weights.arrays, vocab_size, eos_token_ids
+        self._arrays, self._vocab_size = weights.arrays, vocab_size
         self._host_settings = np.zeros((max_rows, len(Settings._fields)), np.int32)
         self._host_columns = Settings(*self._host_settings.T)  # for the integers alone
         self.settings = jax.device_put(self._host_settings.copy())
-        self._marks = jnp.zeros((max_rows, vocab_size), jnp.int32)
-        self._biases = jnp.zeros((max_rows, vocab_size), jnp.float32)
+        self.tables = Tables(store, max_rows, vocab_size, eos_token_ids)
         known = True if known_ids is None else np.isin(np.arange(vocab_size), known_ids)
         self._bans = jax.device_put(np.where(known, 0, np.full(vocab_size, -np.inf)).astype(np.float32))
         self._head = Program(_head, store, merge=weights.merge)
         self._mask = Program(_mask, store)
-        self._mark = Program(_mark, store, donate=("marks", "biases"))
         self._adjust = Program(_adjust, store, donate=("marks",))
         self._pick = Program(_pick, store, donate=("last",))
         self._head_and_pick = Program(_head_and_pick, store, donate=("last",), merge=weights.merge)
@@ -92,15 +82,14 @@ class Sampler:
             seed = pipelined[admission.row] if admission.row in pipelined else settings.seed_of(admission)
             self._host_settings[admission.row] = settings.row_settings(admission, seed)
             if admission.row in pipelined or self._host_columns.adjust_until[admission.row] > len(admission.tokens):
-                row = np.int32(admission.row), *settings.row_marks(admission, self._eos_token_ids, self._vocab_size)
-                self._marks, self._biases = self._mark(None, self._marks, self._biases, *row)
+                self.tables.admit(admission)
         # A copy, because a step in flight may still be reading the last upload.
         self.settings = jax.device_put(self._host_settings.copy())
 
     @property
     def by_token(self) -> tuple[Array, Array, Array]:
         """Each row's marks and biases, and the bans of all."""
-        return self._marks, self._biases, self._bans
+        return self.tables.marks, self.tables.biases, self._bans
 
     def needs(self, rows: Int[np.ndarray, " rows"], positions: Int[np.ndarray, " rows"]) -> Needs:
         host = self._host_columns
@@ -129,7 +118,7 @@ class Sampler:
         """A row with no token to choose gets -1."""
         size, guesses = len(logits), guesses if needs.method >= DRAWN else None
         if needs.adjust:
-            logits, self._marks = self._adjust(size, logits, samples, *self._adjust_state())
+            logits, self.tables.marks = self._adjust(size, logits, samples, *self._adjust_state())
         variant = size, needs.method, guesses is not None
         tokens, self.last = self._pick(variant, logits, samples, *self._pick_state(), guesses)
         return tokens
@@ -161,7 +150,6 @@ class Sampler:
             for method in METHODS if size <= self.few_rows else ():
                 yield Call(self._head_and_pick, (size, method), (self._arrays, hidden, samples, *self._pick_state()))
             yield Call(self._score, size, (jax.ShapeDtypeStruct((size, self._vocab_size), jnp.float32), self.last))
-        yield self._mark_call()
 
     def _pick_calls(self, size: int, samples: Samples, guesses: Guesses | None) -> Iterator[Call]:
         logits = jax.ShapeDtypeStruct((size, self._vocab_size), jnp.float32)
@@ -170,11 +158,6 @@ class Sampler:
         for method, its in self._pick_kinds(guesses):
             yield Call(self._pick, (size, method, its is not None), (logits, samples, *self._pick_state(), its))
 
-    def _mark_call(self) -> Call:
-        shape = jax.ShapeDtypeStruct
-        row = shape((), jnp.int32), shape((self._vocab_size,), jnp.int32), shape((self._vocab_size,), jnp.float32)
-        return Call(self._mark, None, (self._marks, self._biases, *row))
-
     def _no_masks(self, size: int) -> UInt32[np.ndarray, "rows words"]:
         return np.zeros((size, -(-self._vocab_size // 32)), np.uint32)
 
@@ -182,7 +165,7 @@ class Sampler:
         return [(method, None) for method in METHODS] + [(method, guesses) for method in METHODS[DRAWN:] if guesses]
 
     def _adjust_state(self) -> tuple[Array, ...]:
-        return self.settings, self.last, self._marks, self._biases
+        return self.settings, self.last, self.tables.marks, self.tables.biases
 
     def _pick_state(self) -> tuple[Array, ...]:
         return self.settings, self.last, self._bans
@@ -200,10 +183,6 @@ def masked(logits: Logits, masks: UInt32[Array, "rows words"]) -> Logits:
 
 def _mask(size: int, logits: Logits, masks: UInt32[Array, "rows words"]) -> Logits:
     return masked(logits, masks)
-
-
-def _mark(_: None, marks: Array, biases: Array, row: Array, its_marks: Array, its_biases: Array) -> tuple[Array, Array]:
-    return marks.at[row].set(its_marks), biases.at[row].set(its_biases)
 
 
 def _adjust(

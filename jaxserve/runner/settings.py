@@ -8,19 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float32, Int32, Key
+from jaxtyping import Array, Int32, Key
 
 from jaxserve.checks import INT32_MAX
 from jaxserve.models.sampling import GREEDY_BELOW, SHORTLIST
 from jaxserve.params import SamplingParams, is_ranked
-from jaxserve.request import end_ids
 from jaxserve.scheduler.plan import Admission
 
 # Ways to choose a token. Each also serves the rows of those before it, at a higher cost.
 GREEDY, DRAWN, SHORTLISTED, SEARCHED = METHODS = range(4)
-
-# What a row's marks say about each token of the vocabulary.
-IN_PROMPT, ENDS_REQUEST, BREAKS_REPEATS, NEVER_FIRST, ONE_OUTPUT = 1, 2, 4, 8, 16
 
 
 class Settings(NamedTuple):
@@ -105,21 +101,3 @@ def columns(table: Int32[Array, "max_rows settings"], rows: Int32[Array, " rows"
     """The settings of these rows. A padding row gets zeros."""
     values = table.at[rows].get(mode="fill", fill_value=0).T
     return Settings(*lax.bitcast_convert_type(values[:_FLOATS], jnp.float32), *values[_FLOATS:])
-
-
-def row_marks(
-    admission: Admission, eos_token_ids: tuple[int, ...], vocab_size: int
-) -> tuple[Int32[np.ndarray, " vocab"], Float32[np.ndarray, " vocab"]]:
-    """The marks and the bias of each token."""
-    params, prompt_length = admission.request.params, len(admission.request.prompt_token_ids)
-    marks = np.bincount(admission.tokens[prompt_length:], minlength=vocab_size).astype(np.int32) * ONE_OUTPUT
-    marks[admission.tokens[:prompt_length]] |= IN_PROMPT
-    marks[list(end_ids(params, eos_token_ids))] |= ENDS_REQUEST
-    marks[list(params.dry_sequence_breaker_ids or ())] |= BREAKS_REPEATS
-    marks[list(admission.request.banned_first)] |= NEVER_FIRST
-    biases = np.full(vocab_size, -np.inf if params.allowed_token_ids else 0, np.float32)
-    biases[list(params.allowed_token_ids or ())] = 0
-    biases[[word[0] for word in params.bad_words_ids or () if len(word) == 1]] = -np.inf
-    if params.logit_bias:
-        biases[list(params.logit_bias)] += list(params.logit_bias.values())
-    return marks, biases

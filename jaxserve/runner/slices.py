@@ -64,7 +64,6 @@ class SlicedSampler(Sampler):
     def calls(self, sizes: Iterable[int], hidden: Array, guesses: Guesses | None) -> Iterator[Call]:
         for size in sizes:
             yield from self._pick_calls(size, self._nobody(size), None)
-        yield self._mark_call()
 
     def _nobody(self, size: int) -> Samples:
         return Samples(*np.full((2, size), len(self.last), np.int32))

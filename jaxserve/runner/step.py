@@ -189,6 +189,7 @@ class Runner:
             forward.calls(layouts, self._sampler.last),
             speculator.calls(),
             self._sampler.calls(sizes, forward.hidden, speculator.idle_guesses()),
+            self._sampler.tables.calls(),
             self._pipeline.calls(forward),
             self._head.calls(forward.hidden),
             *(rider.calls() for rider in self.riders),
@@ -197,7 +198,14 @@ class Runner:
         return compile_all(itertools.chain(*calls), stop)
 
     def rehearse(self, *, largest_only: bool = False) -> None:
-        """Runs each variant on padding alone: a program's first run loads its kernels and records its CUDA graph."""
+        """Runs each variant on padding alone, so that no request pays for a first use, in time or in memory.
+
+        On a GPU, a first run loads the kernels. With a Pallas call among them, only the second records the CUDA graph.
+        """
+        for _ in range(2 if jax.default_backend() == "gpu" and not largest_only else 1):
+            self._run_each(largest_only)
+
+    def _run_each(self, largest_only: bool) -> None:
         forward, (layouts, sizes) = self.forward, self._variants(largest_only)
         forward.rehearse_pages()
         if self.paging:
@@ -208,6 +216,7 @@ class Runner:
             samples = forward.run(layout, layout.idle(), self._sampler.last)
         self.speculator.rehearse(samples)
         self._sampler.rehearse(sizes, forward.hidden, samples, self.speculator.idle_guesses())
+        self._sampler.tables.rehearse()
         self._pipeline.rehearse(forward, samples)
         self._scorer.rehearse(forward.hidden)
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections import Counter
 
 import jax
 import numpy as np
@@ -60,6 +61,16 @@ def test_nothing_compiles_after_warm_up(engine):
     assert engine.stats().compiles_since_ready == before == 0
     jax.jit(lambda x: x + 1)(np.zeros(3))
     assert engine.stats().compiles_since_ready == 1
+
+
+def test_a_gpu_rehearses_every_program_twice(engine, monkeypatch):
+    """XLA records a CUDA graph in the second run, and takes megabytes for it."""
+    runs, run = Counter(), jax.stages.Compiled.__call__
+    programs = engine._runner.compile()
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", lambda self, *args: runs.update([self]) or run(self, *args))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    engine._runner.rehearse()
+    assert min(runs[program] for program in programs) == 2
 
 
 def test_the_cache_is_updated_in_place(engine):

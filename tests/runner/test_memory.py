@@ -129,7 +129,7 @@ def test_a_start_that_fails_compiles_no_more(tiny, monkeypatch):
 def test_the_cache_takes_the_rest_of_the_share(tiny):
     device = jax.devices()[0]
     before = device.memory_stats()["bytes_in_use"]
-    share = 0.03 * device.memory_stats()["bytes_limit"] / 0.75
+    share = 0.03 * device.memory_stats()["bytes_limit"] / memory.jax_share()
     with LLM(tiny, gpu_memory_utilization=0.03, max_num_seqs=8, max_num_batched_tokens=64):
         assert share - GIB < device.memory_stats()["bytes_in_use"] - before < share
     with pytest.raises(ValueError, match="no memory is left for the cache"):
