@@ -5,7 +5,7 @@ that are not listed here go to `jaxserve serve`. docs/operations.md describes th
 
     python -m benchmarks.soak
     python -m benchmarks.soak --model benchmarks/shapes/8b --rows 64 --tokens 24 --seconds 300 \\
-        --api-server-count 6 --compile-cache-dir ~/.cache/jaxserve
+        --api-server-count 2 --clients 2 --compile-cache-dir ~/.cache/jaxserve
 """
 
 import argparse

@@ -375,9 +375,10 @@ class Product:
         def finish(sums: Float32[Array, "64 tokens"]) -> None:
             if matrix.bias is not None:
                 sums += per_row(bias, tokens)
-            stream_ops, at = self.target.stream_ops, (share * self._tokens + first_token, divide(first, 1 + self.gated))
-            sums = stream_ops.swiglu(sums) if self.gated else sums
-            stream_ops.store_transposed(self.out, width, *at, sums, gated=self.gated)
+            if self.gated:
+                sums = self.target.stream_ops.swiglu(sums)
+            at = share * self._tokens + first_token, divide(first, 1 + self.gated)
+            self.target.stream_ops.store_transposed(self.out, width, *at, sums, gated=self.gated)
 
         return scaled, finish
 
