@@ -1,11 +1,11 @@
 """What each row says of each token of the vocabulary: its marks and its bias.
 
-The host lists only the tokens that differ from the rest. Whole rows would take a megabyte of pinned memory for each
-request of a step, and JAX never gives that back.
+Where few tokens differ from the rest, the host sends a list of those. A whole row takes a megabyte of pinned memory,
+for each request of a step, and JAX never gives that back.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,14 +21,10 @@ from jaxserve.scheduler.plan import Admission
 # IN_PROMPT is set only for a repetition penalty. From ONE_OUTPUT up, the bits count the token's outputs.
 IN_PROMPT, ENDS_REQUEST, BREAKS_REPEATS, NEVER_FIRST, ONE_OUTPUT = 1, 2, 4, 8, 16
 
-_FEW = 1024  # tokens in the shorter list
+_LISTS = (256, 8192)  # their lengths
 
-
-class Listed(NamedTuple):
-    ids: Int32[np.ndarray, " listed"]
-    marks: Int32[np.ndarray, " listed"]
-    biases: Float32[np.ndarray, " listed"]
-    other_bias: float  # of the tokens that are not listed, which have no marks
+# Marks, the bits of biases and, unless it is a whole row, ids. The first column has the row and the other tokens' bias.
+type Packed = Int32[Any, "parts 1+size"]
 
 
 class Tables:
@@ -37,16 +33,20 @@ class Tables:
     ) -> None:
         self.marks = jnp.zeros((max_rows, vocab_size), jnp.int32)
         self.biases = jnp.zeros((max_rows, vocab_size), jnp.float32)
-        self._sizes = Buckets((_FEW, vocab_size) if vocab_size > _FEW else (vocab_size,))
-        self._eos_token_ids = eos_token_ids
+        self._max_rows, self._vocab_size, self._eos_token_ids = max_rows, vocab_size, eos_token_ids
+        self._sizes = Buckets((*(size for size in _LISTS if 3 * size < vocab_size), vocab_size))
         self._mark = Program(_mark, store, donate=("marks", "biases"))
 
     def admit(self, admission: Admission) -> None:
-        listed = _listed(admission, self._eos_token_ids)
-        size, stop = self._sizes.fit(len(listed.ids)), 1 + len(listed.ids)
-        packed = self._idle(size)
-        packed[0, 0], packed[2, 0] = admission.row, np.float32(listed.other_bias).view(np.int32)
-        packed[:, 1:stop] = listed.ids, listed.marks, listed.biases.view(np.int32)
+        other_bias = np.float32(-np.inf if admission.request.params.allowed_token_ids else 0)
+        marks, biases = self._row(admission, other_bias)
+        (ids,) = ((marks != 0) | (biases != other_bias)).nonzero()
+        packed = self._idle(size := self._sizes.fit(len(ids)))
+        packed[:2, 0] = admission.row, other_bias.view(np.int32)
+        if size == self._vocab_size:
+            packed[0, 1:], packed[1, 1:] = marks, biases.view(np.int32)
+        else:
+            packed[:, 1 : 1 + len(ids)] = marks[ids], biases[ids].view(np.int32), ids
         self._write(size, packed)
 
     def rehearse(self) -> None:
@@ -56,41 +56,38 @@ class Tables:
     def calls(self) -> Iterator[Call]:
         return (Call(self._mark, size, (self.marks, self.biases, self._idle(size))) for size in self._sizes.sizes)
 
-    def _idle(self, size: int) -> Int32[np.ndarray, "3 1+size"]:
-        """Ids, marks and the bits of biases. The first column has the row and its other bias."""
-        packed = np.zeros((3, 1 + size), np.int32)
-        packed[0, 0], packed[0, 1:] = self.marks.shape
+    def _row(
+        self, admission: Admission, other_bias: np.float32
+    ) -> tuple[Int32[np.ndarray, " vocab"], Float32[np.ndarray, " vocab"]]:
+        params, prompt_length = admission.request.params, len(admission.request.prompt_token_ids)
+        marks = np.zeros(self._vocab_size, np.int32)
+        np.add.at(marks, admission.tokens[prompt_length:], np.int32(ONE_OUTPUT))
+        if params.repetition_penalty != 1:
+            marks[admission.tokens[:prompt_length]] |= IN_PROMPT
+        marks[list(end_ids(params, self._eos_token_ids))] |= ENDS_REQUEST
+        marks[list(params.dry_sequence_breaker_ids or ())] |= BREAKS_REPEATS
+        marks[list(admission.request.banned_first)] |= NEVER_FIRST
+        biases = np.full(self._vocab_size, other_bias)
+        biases[list(params.allowed_token_ids or ())] = 0
+        biases[[word[0] for word in params.bad_words_ids or () if len(word) == 1]] = -np.inf
+        if params.logit_bias:
+            biases[list(params.logit_bias)] += list(params.logit_bias.values())
+        return marks, biases
+
+    def _idle(self, size: int) -> Packed:
+        packed = np.zeros((2 if size == self._vocab_size else 3, 1 + size), np.int32)
+        packed[0, 0], packed[2:] = self._max_rows, self._vocab_size
         return packed
 
-    def _write(self, size: int, packed: Int32[np.ndarray, "3 1+size"]) -> None:
+    def _write(self, size: int, packed: Packed) -> None:
         self.marks, self.biases = self._mark(size, self.marks, self.biases, packed)
 
 
-def _mark(size: int, marks: Array, biases: Array, packed: Int32[Array, "3 1+size"]) -> tuple[Array, Array]:
-    row, ids, values = packed[0, 0], packed[0, 1:], lax.bitcast_convert_type(packed[2], jnp.float32)
-    its_marks = jnp.zeros_like(marks[0]).at[ids].set(packed[1, 1:], mode="drop")
-    its_biases = jnp.full_like(biases[0], values[0]).at[ids].set(values[1:], mode="drop")
+def _mark(size: int, marks: Array, biases: Array, packed: Packed) -> tuple[Array, Array]:
+    row, its_marks, values = packed[0, 0], packed[0, 1:], lax.bitcast_convert_type(packed[1], jnp.float32)
+    its_biases = values[1:]
+    if size < marks.shape[1]:
+        ids = packed[2, 1:]
+        its_marks = jnp.zeros_like(marks[0]).at[ids].set(its_marks, mode="drop")
+        its_biases = jnp.full_like(biases[0], values[0]).at[ids].set(its_biases, mode="drop")
     return marks.at[row].set(its_marks, mode="drop"), biases.at[row].set(its_biases, mode="drop")
-
-
-def _listed(admission: Admission, eos_token_ids: tuple[int, ...]) -> Listed:
-    params, prompt_length = admission.request.params, len(admission.request.prompt_token_ids)
-    outputs, allowed, biased = admission.tokens[prompt_length:], params.allowed_token_ids or (), params.logit_bias or {}
-    banned = [word[0] for word in params.bad_words_ids or () if len(word) == 1]
-    flagged: dict[int, Any] = {
-        IN_PROMPT: admission.tokens[:prompt_length] if params.repetition_penalty != 1 else (),
-        ENDS_REQUEST: list(end_ids(params, eos_token_ids)),
-        BREAKS_REPEATS: params.dry_sequence_breaker_ids or (),
-        NEVER_FIRST: admission.request.banned_first,
-    }
-    lists = outputs, allowed, list(biased), banned, *flagged.values()
-    ids = np.unique(np.concatenate([np.asarray(each, np.int32) for each in lists]))
-    marks = np.bincount(ids.searchsorted(outputs), minlength=len(ids)).astype(np.int32) * ONE_OUTPUT
-    for flag, each in flagged.items():
-        marks[ids.searchsorted(each)] |= flag
-    other_bias = -np.inf if allowed else 0.0
-    biases = np.full(len(ids), other_bias, np.float32)
-    biases[ids.searchsorted(allowed)] = 0
-    biases[ids.searchsorted(banned)] = -np.inf
-    biases[ids.searchsorted(list(biased))] += list(biased.values())
-    return Listed(ids, marks, biases, other_bias)

@@ -45,8 +45,16 @@ def test_a_row_holds_its_last_request_alone(count):
     assert tables.biases.tolist() == [[0] * VOCAB, biases, [0] * VOCAB]
 
 
-def test_tritons_default_of_one_token_uploads_little_whatever_the_prompt(monkeypatch):
+@pytest.mark.parametrize(
+    ("length", "settings", "most_bytes"),
+    [
+        (100_000, {"min_tokens": 1}, 4000),  # Triton's default
+        (4000, {"repetition_penalty": 1.1}, 100_000),
+        (100_000, {"repetition_penalty": 1.1}, 8 * 128_257),
+    ],
+)
+def test_an_upload_is_small_where_it_can_be(length, settings, most_bytes, monkeypatch):
     tables, sent = marks.Tables(None, 1, 128_256, EOS), []
     monkeypatch.setattr(tables, "_write", lambda size, packed: sent.append(packed.nbytes))
-    tables.admit(admission(0, list(range(100_000)), min_tokens=1))
-    assert 0 < sum(sent) < 16_000
+    tables.admit(admission(0, list(range(length)), **settings))
+    assert 0 < sum(sent) <= most_bytes
