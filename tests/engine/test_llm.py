@@ -36,6 +36,28 @@ def test_results_keep_the_order_of_their_prompts(tiny_llm):
     assert tokens(results) == tokens(tiny_llm.generate(prompts, GREEDY))
 
 
+def test_a_prompt_of_a_large_job_costs_no_more(tiny_llm):
+    def cost(count):
+        """Lines of `LLM` that ran for each prompt, and the most requests that the engine had queued."""
+        lines, queued, tracer = 0, 0, sys.gettrace()
+
+        def trace(frame, *_):
+            nonlocal lines, queued
+            if frame.f_globals.get("__name__") == LLM.generate.__module__:
+                lines, queued = lines + 1, max(queued, tiny_llm._engine.num_waiting)
+                return trace
+
+        sys.settrace(trace)
+        try:
+            assert len(tiny_llm.generate([[5, 6]] * count, SamplingParams(temperature=0, max_tokens=1))) == count
+        finally:
+            sys.settrace(tracer)
+        return lines / count, queued
+
+    (few, _), (many, queued) = cost(64), cost(640)
+    assert many <= few and 0 < queued < 2 * SMALL["max_num_seqs"]
+
+
 def test_several_conversations(tiny_llm):
     chats = [[{"role": "user", "content": text}] for text in ("one", "two")]
     assert tokens(tiny_llm.chat(chats, GREEDY)) == [tokens(tiny_llm.chat(chat, GREEDY))[0] for chat in chats]
