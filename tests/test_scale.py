@@ -1,6 +1,5 @@
 """A step, an arrival, a cancel or a token costs no more in a large job. Work is counted in lines and bytes."""
 
-import sys
 import tracemalloc
 from concurrent.futures import Future
 
@@ -17,12 +16,13 @@ from jaxserve.text.tokenizer import load_tokenizer
 from tests.adapters.test_cache import cache_of
 from tests.checkpoints import write_tokenizer
 from tests.server.fake_engine import save_adapter
+from tests.tracing import tracing
 
 PARAMS = SamplingParams(max_tokens=4)
 
 
 def work(action):
-    lines, tracer = 0, sys.gettrace()
+    lines = 0
 
     def count(*event):
         nonlocal lines
@@ -30,11 +30,10 @@ def work(action):
         return count
 
     tracemalloc.start()
-    sys.settrace(count)
     try:
-        action()
+        with tracing(count):
+            action()
     finally:
-        sys.settrace(tracer)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     return lines, peak

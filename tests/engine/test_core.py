@@ -11,6 +11,7 @@ import pytest
 from jaxserve import LLM, SamplingParams
 from jaxserve.config import EngineOptions
 from jaxserve.engine import announce, core
+from jaxserve.parallel import mesh
 from jaxserve.request import Request
 from jaxserve.runner.programs import compiles_so_far
 from jaxserve.runner.step import Launched, Runner
@@ -38,6 +39,17 @@ def drain(engine, prompts, params):
     return events
 
 
+def fewest_runs(runner):
+    """Of any program, when it rehearses as on a GPU."""
+    runs, run = Counter(), jax.stages.Compiled.__call__
+    with mesh.using(runner.mesh), pytest.MonkeyPatch.context() as patch:
+        programs = runner.compile()
+        patch.setattr(jax.stages.Compiled, "__call__", lambda self, *args: runs.update([self]) or run(self, *args))
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        runner.rehearse()
+    return min(runs[program] for program in programs)
+
+
 @pytest.mark.slow
 def test_nothing_compiles_after_warm_up(engine):
     rng = np.random.default_rng(0)
@@ -63,14 +75,9 @@ def test_nothing_compiles_after_warm_up(engine):
     assert engine.stats().compiles_since_ready == 1
 
 
-def test_a_gpu_rehearses_every_program_twice(engine, monkeypatch):
+def test_a_gpu_rehearses_every_program_twice(engine):
     """XLA records a CUDA graph in the second run, and takes megabytes for it."""
-    runs, run = Counter(), jax.stages.Compiled.__call__
-    programs = engine._runner.compile()
-    monkeypatch.setattr(jax.stages.Compiled, "__call__", lambda self, *args: runs.update([self]) or run(self, *args))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    engine._runner.rehearse()
-    assert min(runs[program] for program in programs) == 2
+    assert fewest_runs(engine._runner) == 2
 
 
 def test_the_cache_is_updated_in_place(engine):

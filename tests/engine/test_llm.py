@@ -10,6 +10,7 @@ import pytest
 from jaxserve import LLM, EngineStoppedError, SamplingParams
 from tests.engine.conftest import SMALL
 from tests.references import load_reference
+from tests.tracing import tracing
 
 CASE = load_reference("tiny")["cases"][0]
 IDS, GREEDY = CASE["prompt_token_ids"], SamplingParams(temperature=0, max_tokens=4)
@@ -39,7 +40,7 @@ def test_results_keep_the_order_of_their_prompts(tiny_llm):
 def test_a_prompt_of_a_large_job_costs_no_more(tiny_llm):
     def cost(count):
         """Lines of `LLM` that ran for each prompt, and the most requests that the engine had queued."""
-        lines, queued, tracer = 0, 0, sys.gettrace()
+        lines, queued = 0, 0
 
         def trace(frame, *_):
             nonlocal lines, queued
@@ -47,11 +48,8 @@ def test_a_prompt_of_a_large_job_costs_no_more(tiny_llm):
                 lines, queued = lines + 1, max(queued, tiny_llm._engine.num_waiting)
                 return trace
 
-        sys.settrace(trace)
-        try:
+        with tracing(trace):
             assert len(tiny_llm.generate([[5, 6]] * count, SamplingParams(temperature=0, max_tokens=1))) == count
-        finally:
-            sys.settrace(tracer)
         return lines / count, queued
 
     (few, _), (many, queued) = cost(64), cost(640)

@@ -1,15 +1,13 @@
 """With any feature, a GPU's warm start runs every program twice: XLA records a CUDA graph in the second run."""
 
 import contextlib
-from collections import Counter
 
-import jax
 import pytest
 
 from jaxserve.config import EngineOptions
 from jaxserve.engine import intake
 from jaxserve.engine.core import Engine
-from jaxserve.parallel import mesh
+from tests.engine.test_core import fewest_runs
 from tests.engine.test_hopper import proposer
 from tests.engine.test_lowering import CASES, SIZES
 from tests.models.dense import Dense
@@ -30,29 +28,20 @@ FEATURES = [
 ]
 
 
-def fewest_runs(folder, **options):
+def fewest_runs_with(folder, **options):
     options = EngineOptions(model=folder, **SIZES | options | {"dtype": "float32", "max_num_batched_tokens": 32})
-    runs, run = Counter(), jax.stages.Compiled.__call__
-    with (
-        contextlib.closing(Engine(options, intake.tokenizer_for(options), warm=True)) as engine,
-        mesh.using(engine._runner.mesh),
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        programs = engine._runner.compile()
-        patch.setattr(jax.stages.Compiled, "__call__", lambda self, *args: runs.update([self]) or run(self, *args))
-        patch.setattr(jax, "default_backend", lambda: "gpu")
-        engine._runner.rehearse()
-    return min(runs[program] for program in programs)
+    with contextlib.closing(Engine(options, intake.tokenizer_for(options), warm=True)) as engine:
+        return fewest_runs(engine._runner)
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_with_a_feature(tmp_path, feature):
     write, options, _ = CASES[feature]
-    assert fewest_runs(write(tmp_path), **options) == 2
+    assert fewest_runs_with(write(tmp_path), **options) == 2
 
 
 @pytest.mark.parametrize("method", ["ngram", "lookahead", "draft_model", "medusa", "eagle3"])
 def test_with_drafts(tiny_folder, tmp_path, method):
     config = {"method": method, "num_speculative_tokens": 3}
     config |= proposer(method, tmp_path, Dense(tiny_folder), tiny_folder)
-    assert fewest_runs(tiny_folder, speculative_config=config) == 2
+    assert fewest_runs_with(tiny_folder, speculative_config=config) == 2
