@@ -120,8 +120,8 @@ def with_a_model(folder: str, args: argparse.Namespace) -> None:
         plain, recorded = np.mean(rates[False]), np.mean(rates[True])
         print(
             f"{rows} rows on {engine.info.device}: {plain:.1f} tokens/s off, {recorded:.1f} on, a cost of "
-            f"{1 - recorded / plain:.2%}; runs with it off differ by {np.ptp(rates[False]) / plain:.2%}; "
-            f"{engine.stats().compiles_since_ready} compiles",
+            f"{1 - recorded / plain:.2%}; runs differ by {np.ptp(rates[False]) / plain:.2%} with it off, and by "
+            f"{np.ptp(rates[True]) / recorded:.2%} with it on; {engine.stats().compiles_since_ready} compiles",
             flush=True,
         )
         write_and_replay(recorder)
