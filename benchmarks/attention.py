@@ -8,6 +8,7 @@ docs/kernels.md gives the method.
 import argparse
 import dataclasses
 import functools
+import gc
 import math
 import os
 import statistics
@@ -171,7 +172,8 @@ def flashinfer(case: Case, inputs: Inputs, backend: str) -> tuple[np.ndarray, Ti
     )  # fmt: skip
     first = wrapper.run(q, caches[0]).float().cpu().numpy()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    gc.collect()  # freeing an earlier case's programs would break the capture, as could a call by one of JAX's threads
+    with torch.cuda.graph(graph, capture_error_mode="relaxed"):
         for layer in range(LAYERS):
             q = wrapper.run(q, caches[layer % len(caches)])
 
