@@ -53,7 +53,8 @@ def _start(
                     weights.fill(unread.load())
         with phases.timed("further compiling"):
             programs = compiling.result()
-            if memory.is_fitted(options) and outline.shrink_to_fit(memory.planned_bytes(programs)):
+            # XLA may plan a step otherwise for the smaller cache, so that is checked in its turn.
+            while memory.is_fitted(options) and outline.shrink_to_fit(memory.planned_bytes(programs)):
                 programs = runner.compile(largest_only=not warm)
     finally:  # a checkpoint's fault, or Ctrl-C, is reported at once
         stop.set()

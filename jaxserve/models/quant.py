@@ -81,8 +81,10 @@ class Int4Weight:
     order: Int32[Array, " inputs"] | None = None  # the input that each column multiplies
 
     def project(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        scale, zero = split_groups(lax.optimization_barrier(self.groups.T))
-        return _project_groups(x, unpack_int4(self.weight), scale, zero, self.order)
+        # They wait for `x`. Else XLA widens every layer's matrices in one launch, which takes 7 GiB for an 8B model.
+        x, weight, groups = lax.optimization_barrier((x, self.weight, self.groups))
+        scale, zero = split_groups(lax.optimization_barrier(groups.T))
+        return _project_groups(x, unpack_int4(weight), scale, zero, self.order)
 
     @property
     def unfused(self) -> str | None:

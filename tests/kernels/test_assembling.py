@@ -27,14 +27,18 @@ gpu_device_info {
 """
 
 
+def on_an_h100(arrays):
+    """Their shapes, for which JAX compiles as it would with that card."""
+    cards = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
+    on_card = jax.NamedSharding(jax.sharding.Mesh(cards, "card"), jax.P())
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), arrays)
+
+
 @pytest.mark.parametrize(("deterministic", "tokens"), [(False, 128), (True, 2048)])
 @pytest.mark.parametrize("quantization", [None, "fp8", "int8", "int4"])
 def test_a_fused_layer(quantization, deterministic, tokens):
-    cards = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
-    on_card = jax.NamedSharding(jax.sharding.Mesh(cards, "card"), jax.P())
     case = test_layer.Case(quantization, tokens, 128, 128, 2, bias=True, slots=2)
-    operands = test_layer.Layer(case).operands()
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), operands)
+    shapes = on_an_h100(test_layer.Layer(case).operands())
     target = find_target("hopper", False, deterministic=deterministic)
     compiled = jax.jit(functools.partial(test_layer.run, target=target)).lower(shapes).compile()
     assert "mosaic_gpu" in compiled.as_text()

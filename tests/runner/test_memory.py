@@ -7,13 +7,20 @@ import pytest
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.config import EngineOptions
+from jaxserve.engine.outline import Outline
 from jaxserve.engine.start import start
+from jaxserve.kernels import dispatch
+from jaxserve.models import loading
 from jaxserve.models.loading import Unread
-from jaxserve.runner import memory
+from jaxserve.runner import memory, programs
+from jaxserve.runner.batch import Layout
 from jaxserve.runner.memory import GIB, spare_bytes
 from jaxserve.runner.programs import Program
+from jaxserve.runner.step import Runner
 from tests.checkpoints import write_tiny_llama
+from tests.kernels.test_assembling import on_an_h100
 from tests.references import load_reference
+from tests.test_docs import ROOT
 
 CARD, MIB = 80 * GIB, 2**20
 CASE = load_reference("tiny")["cases"][0]
@@ -97,6 +104,33 @@ def test_a_guess_of_the_memory_is_confirmed_or_corrected(tiny, monkeypatch, capl
         assert ("compiled again for a smaller cache" in caplog.text) == again
         (result,) = llm.generate(CASE["prompt_token_ids"], SamplingParams(temperature=0, max_tokens=32))
     assert result.outputs[0].token_ids == CASE["token_ids"]
+
+
+def test_a_step_that_grows_when_it_is_compiled_again_still_fits(tiny, monkeypatch):
+    Card(monkeypatch, guess=MIB)
+    plans = iter([6 * MIB])
+    monkeypatch.setattr(Runner, "compile", lambda *_, **__: [])
+    monkeypatch.setattr(Runner, "rehearse", lambda *_, **__: None)
+    monkeypatch.setattr(memory, "planned_bytes", lambda _: next(plans, 9 * MIB))
+    runner, _ = start(EngineOptions(model=str(tiny), **SMALL), None)
+    assert 2 * MIB < memory.size_of(runner.forward.cache) <= (12 - 9) * MIB
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_plugin
+@pytest.mark.parametrize("kind", [None, "fp8", "fp8_a16", "fp8_g128", "int8", "int8_g128", "int4", "int4_g128"])
+def test_an_8b_step_on_an_h100_takes_less_than_the_guess(monkeypatch, kind):
+    """So its weights are widened one matrix at a time. It needs no card."""
+    monkeypatch.setattr(dispatch, "_generation", lambda: 9)
+    monkeypatch.setattr(loading, "choose_quantization", lambda *_: kind)
+    monkeypatch.setattr(memory, "_free_bytes", lambda: CARD)
+    options = {"dtype": "bfloat16", "max_num_seqs": 256, "max_num_batched_tokens": 2048, "kv_cache_tokens": 4096}
+    outline = Outline(EngineOptions(model=ROOT / "benchmarks/shapes/8b", load_format="dummy", **options), None)
+    runner, model = outline.runner, outline._model
+    step = next(runner.forward.calls([Layout(2048, 256)], runner._sampler.last))
+    compiled = step.program.trace(step.variant, *on_an_h100(step.args)).lower().compile(programs._GPU_OPTIONS)
+    assert (model.quantization, runner.forward.cache.implementation) == (kind, "hopper")
+    assert memory.planned_bytes([compiled]) < memory.guess_step_bytes(model.config, max_rows=256, max_tokens=2048)
 
 
 def test_weights_that_leave_no_room_are_refused_before_they_load(tiny, monkeypatch):
