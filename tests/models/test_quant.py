@@ -188,3 +188,16 @@ def test_a_weight_that_is_not_finite_is_not_rounded_to_a_number(tmp_path, quanti
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"q_proj\.weight .* not finite"):
         load_model(tmp_path, quantization=quantization)
+
+
+def test_an_int4_matrix_is_not_widened_before_its_input_exists():
+    """tests/runner/test_memory.py shows what that would cost on an H100, but needs a CUDA extra."""
+    weight = quant.make_weight("int4", quant.quantize("int4", np.ones((64, 128), np.float32)))
+    program = jax.make_jaxpr(lambda x, weight: weight.project(x))(jnp.ones((2, 128)), weight).jaxpr
+    waiting, early = {id(program.invars[0])}, []
+    for step in program.eqns:
+        if waiting & set(map(id, step.invars)):
+            waiting.update(map(id, step.outvars))
+        else:
+            early += [result.aval.size for result in step.outvars]
+    assert max(early, default=0) < 64 * 128

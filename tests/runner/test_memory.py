@@ -109,9 +109,9 @@ def test_a_guess_of_the_memory_is_confirmed_or_corrected(tiny, monkeypatch, capl
 def test_a_step_that_grows_when_it_is_compiled_again_still_fits(tiny, monkeypatch):
     Card(monkeypatch, guess=MIB)
     plans = iter([6 * MIB])
-    monkeypatch.setattr(Runner, "compile", lambda *_, **__: [])
+    monkeypatch.setattr(Runner, "compile", lambda *_, **__: [next(plans, 9 * MIB)])
     monkeypatch.setattr(Runner, "rehearse", lambda *_, **__: None)
-    monkeypatch.setattr(memory, "planned_bytes", lambda _: next(plans, 9 * MIB))
+    monkeypatch.setattr(memory, "planned_bytes", max)
     runner, _ = start(EngineOptions(model=str(tiny), **SMALL), None)
     assert 2 * MIB < memory.size_of(runner.forward.cache) <= (12 - 9) * MIB
 
