@@ -14,7 +14,7 @@ MEASURED = {
     "16/s, 1,400 / 150, mixed": (1871, 72.69, 13.54, 1924),
     "45/s, 2,500 shared + 200 / 80": (2950, 27.77, 7.58, 648.0),
 }
-MISSED = {"2 open, 300 / 80": ["ttft"]}  # as scaling.md says
+MISSED = {"2 open, 300 / 80": {"ttft": pytest.approx(26.8, abs=0.1)}}  # the prediction that scaling.md gives
 
 
 @pytest.mark.parametrize("name", MEASURED)
@@ -22,5 +22,5 @@ def test_held_out_workloads_are_predicted(name):
     h100 = profile.read("h100-llama-8b")
     predicted = figures(replica.run(h100, held_out(name, h100.engine.limits, 1), {}))
     compared = zip(FIGURES.items(), predicted, MEASURED[name], strict=True)
-    missed = [figure for (figure, most), ours, real in compared if ours != pytest.approx(real, rel=most)]
-    assert missed == MISSED.get(name, []), predicted
+    missed = {figure: ours for (figure, most), ours, real in compared if ours != pytest.approx(real, rel=most)}
+    assert missed == MISSED.get(name, {})
