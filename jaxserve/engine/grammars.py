@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import queue
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import fields
 
@@ -14,11 +14,14 @@ from jaxserve.config import EngineInfo
 from jaxserve.engine.intake import require
 from jaxserve.params import guide_field
 from jaxserve.request import Event, Request
-from jaxserve.runner.guides import GuidedRequest
+from jaxserve.runner.guides import MASK_THREADS, GuidedRequest
 from jaxserve.text.grammar import CACHED_GRAMMARS, one_line
 from jaxserve.text.tokenizer import Tokenizer
 
+type Compiling = Future[tuple[LLMatcher, int]]
+
 _THREADS = 2
+_IN_A_ROW = 4  # requests that get the same compilation, so that a grammar with few has only one
 _IDLE_SECONDS = 0.005  # that a step with nothing else to do waits for a grammar
 # Sets of tokens that a mask can take whole. Beyond llguidance's own, short ones for the ends of bounded strings.
 _SLICES = [r"[\x20\x0A\x0D\x09]+"] + [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (3, 6, 10, 30, "")]
@@ -26,16 +29,18 @@ _SLICES = [r"[\x20\x0A\x0D\x09]+"] + [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for mo
 
 class Grammars:
     def __init__(self, tokenizer: Tokenizer | None, info: EngineInfo) -> None:
-        self.held: dict[str, tuple[Request, Future[tuple[LLMatcher, int]]]] = {}
+        self.held: dict[str, tuple[Request, Compiling]] = {}
         self._arrivals, self._done = itertools.count(), queue.SimpleQueue[tuple[int, str]]()
         threads = ThreadPoolExecutor(_THREADS, "jaxserve-grammar")
         # Takes a second, and holds the GIL meanwhile. So a server does it before it is ready.
         vocabulary = self.vocabulary = functools.cache(lambda: threads.submit(_vocabulary, tokenizer, info))
-        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(lambda text: threads.submit(_compile, vocabulary(), text))
+        self._compilations = functools.lru_cache(CACHED_GRAMMARS)(
+            lambda text: _in_turn(lambda: threads.submit(_compile, vocabulary(), text))
+        )
 
     def hold(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            _, compiling = self.held[request.request_id] = request, self._compiled(request.grammar)
+            _, compiling = self.held[request.request_id] = request, next(self._compilations(request.grammar))
             entry = next(self._arrivals), request.request_id
             if compiling.done():  # it would keep a callback for as long as it is cached
                 self._done.put(entry)
@@ -62,6 +67,11 @@ class Grammars:
                 values = {field.name: getattr(request, field.name) for field in fields(Request)}
                 ready.append(GuidedRequest(**values, matcher=matcher, mask_words=words))
         return ready, failed
+
+
+def _in_turn(begin: Callable[[], Compiling]) -> Iterator[Compiling]:
+    """One for each request. Only the masks of separate compilations can be made side by side."""
+    return map(functools.cache(lambda _: begin()), (use // _IN_A_ROW % MASK_THREADS for use in itertools.count()))
 
 
 def _tell(done: queue.SimpleQueue[tuple[int, str]], entry: tuple[int, str], compiled: object) -> None:

@@ -1,13 +1,16 @@
 """Follows each guided row through its grammar, and makes the masks of the tokens that may come next."""
 
+import functools
+import os
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt32
-from llguidance import LLMatcher
-from llguidance.numpy import fill_next_token_bitmask
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
 from jaxserve.request import Request
 from jaxserve.scheduler.plan import Plan
@@ -15,10 +18,13 @@ from jaxserve.text.grammar import one_line
 
 type Masks = UInt32[np.ndarray, "size words"]  # bit t % 32 of word t // 32 allows token t
 
+MASK_THREADS = 4
+_FEW_MASKS = 16  # fewer are made sooner than threads wake
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GuidedRequest(Request):
-    matcher: LLMatcher  # before the first token; only ever copied
+    matcher: LLMatcher  # before the first token; only ever copied, and its copies share one lock
     mask_words: int  # which may cover more tokens than the model has
 
 
@@ -73,9 +79,8 @@ class Guides:
                 matchers[place] = matchers[parent].deep_copy()
                 matchers[place].consume_token(draft)
         masks = np.full((size, next(iter(self.rows.values())).request.mask_words), 2**32 - 1, np.uint32)
+        self._fill(masks, matchers, rows)
         for place, matcher in matchers.items():
-            # llguidance's own pool measured slower than this loop, with any number of threads from 2 to 16.
-            fill_next_token_bitmask(matcher, masks.view(np.int32), place)
             if matcher.is_error():
                 masks[place] = 0
             elif stops := self.rows[rows[place]].request.params.stop_token_ids:
@@ -88,6 +93,22 @@ class Guides:
             if request.request_id == request_id and matcher.is_error():
                 return f"the grammar failed: {one_line(matcher.get_error())}"
         return None
+
+    def _fill(self, masks: Masks, matchers: dict[int, LLMatcher], rows: Sequence[int]) -> None:
+        by_lock = defaultdict[int, list[tuple[LLMatcher, int]]](list)
+        for place, matcher in matchers.items():
+            by_lock[id(self.rows[rows[place]].request.matcher)].append((matcher, place))
+        # Threads that wait for one lock are slower than a loop. The pool gives each a stretch of this list.
+        work = [item for group in by_lock.values() for item in group]
+        if len(work) >= _FEW_MASKS and 2 * max(map(len, by_lock.values())) <= len(work):
+            fill_next_token_bitmask_par(self._threads, work, masks.view(np.int32))
+        else:
+            for matcher, place in work:
+                fill_next_token_bitmask(matcher, masks.view(np.int32), place)
+
+    @functools.cached_property
+    def _threads(self) -> LLExecutor:
+        return LLExecutor(min(os.cpu_count() or 1, MASK_THREADS))
 
 
 def _set_bits(mask: UInt32[np.ndarray, " words"], tokens: Sequence[int], value: bool) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 from jaxserve import LLM, AsyncLLM, GenerationError, InvalidInputError, SamplingParams
 from jaxserve.engine import grammars
+from jaxserve.runner import guides
 from jaxserve.text.tokenizer import load_tokenizer
 from tests.checkpoints import END_OF_TURN, EOS
 from tests.engine.conftest import SMALL, preempting
@@ -101,6 +102,51 @@ def test_a_grammar_that_fails_as_it_runs_ends_only_its_request(tiny_llm, caplog)
     results = tiny_llm.generate([PROMPT] * 4, params)
     assert [result.outputs[0].finish_reason for result in results] == ["error", "error", "error", "stop"]
     assert re.search("grammar cannot be used: .*nonesuch", caplog.text) and "every token was ruled out" in caplog.text
+
+
+@pytest.fixture
+def pooled(monkeypatch):
+    """The places of the masks in each call of the threads, which few rows are made to use."""
+    calls = []
+
+    def noting(threads, work, masks, fill=guides.fill_next_token_bitmask_par):
+        calls.append([place for _, place in work])
+        fill(threads, work, masks)
+
+    monkeypatch.setattr(guides, "fill_next_token_bitmask_par", noting)
+    monkeypatch.setattr(guides, "_FEW_MASKS", 2)
+    return calls
+
+
+def test_masks_made_in_threads_give_each_request_what_it_gets_alone(tiny_llm, pooled):
+    long = [{"regex": "[a-m ]{99}"}, {"regex": "[0-9]{99}", "stop_token_ids": [3 + ord("7")]}]
+    fields = [*long, {}, {"grammar": 'start: "a" "b" "c" loop\nloop: loop'}, *long, {"json_schema": SCHEMA}]
+    params = [SamplingParams(max_tokens=12, seed=seed, **one) for seed, one in enumerate(fields)]
+    alone = [tiny_llm.generate([5, 6], one)[0].outputs[0] for one in params]
+    assert not pooled and alone[3].finish_reason == "error" and alone[3].token_ids
+    together = [result.outputs[0] for result in tiny_llm.generate([[5, 6]] * len(params), params)]
+    assert [(one.token_ids, one.finish_reason) for one in together] == [
+        (one.token_ids, one.finish_reason) for one in alone
+    ]
+    assert re.fullmatch("[a-m ]+", together[4].text) and re.fullmatch("[0-689]+", together[5].text)
+    assert any(len(places) == 6 and places != sorted(places) for places in pooled)
+
+
+def test_a_much_used_grammar_is_compiled_once_for_each_thread_and_only_then_do_they_work(tiny_llm, pooled, monkeypatch):
+    compiled = []
+
+    def counting(*arguments, compile=grammars._compile):
+        compiled.append(arguments)
+        return compile(*arguments)
+
+    monkeypatch.setattr(grammars, "_compile", counting)
+    params = SamplingParams(regex="[b-y]{99}", max_tokens=4)
+    tiny_llm.generate([[5, 6]] * 4, params)
+    assert len(compiled) == 1 and not pooled
+    for count in (12, 40):
+        results = tiny_llm.generate([[5, 6]] * count, params)
+        assert len(compiled) == 4 and all(re.fullmatch("[b-y]+", result.outputs[0].text) for result in results)
+    assert pooled
 
 
 def test_others_run_while_a_grammar_compiles_and_it_compiles_once(tiny_folder, monkeypatch):
