@@ -94,11 +94,11 @@ def test_requests_that_wait_for_adapters_are_not_walked(tmp_path):
 def test_requests_that_wait_for_grammars_are_not_walked():
     def prepare(count):
         grammars, compiling = Grammars(None, None), {"slow": Future(), "quick": Future()}
-        grammars._compilations = lambda text: iter([compiling[text]])
+        grammars._compiled = compiling.get
         grammars.hold(
             [*requests(count, grammar="slow"), Request(request_id="q", prompt_token_ids=[1], grammar="quick")]
         )
-        compiling["quick"].set_result((None, 1))
+        compiling["quick"].set_result(([None], 1))
 
         def release():
             assert [request.request_id for request in grammars.release(idle=True)[0]] == ["q"]

@@ -114,7 +114,7 @@ def pooled(monkeypatch):
         fill(threads, work, masks)
 
     monkeypatch.setattr(guides, "fill_next_token_bitmask_par", noting)
-    monkeypatch.setattr(guides, "_FEW_MASKS", 2)
+    monkeypatch.setattr(guides, "_FEW_MASKS", 4)
     return calls
 
 
@@ -129,24 +129,39 @@ def test_masks_made_in_threads_give_each_request_what_it_gets_alone(tiny_llm, po
         (one.token_ids, one.finish_reason) for one in alone
     ]
     assert re.fullmatch("[a-m ]+", together[4].text) and re.fullmatch("[0-689]+", together[5].text)
-    assert any(len(places) == 6 and places != sorted(places) for places in pooled)
+    assert max(map(len, pooled)) == 6
 
 
-def test_a_much_used_grammar_is_compiled_once_for_each_thread_and_only_then_do_they_work(tiny_llm, pooled, monkeypatch):
-    compiled = []
+@pytest.mark.parametrize(
+    ("regex", "seconds", "count", "copies", "threads"),
+    [("[b-y]{97}", 60, 8, 4, True), ("[b-y]{98}", 0, 8, 1, False), ("[b-y]{99}", 60, 3, 4, False)],
+    ids=["cheap", "dear", "few masks"],
+)
+def test_threads_need_enough_masks_and_copies_of_the_grammar(
+    tiny_llm, pooled, monkeypatch, regex, seconds, count, copies, threads
+):
+    made = []
 
-    def counting(*arguments, compile=grammars._compile):
-        compiled.append(arguments)
-        return compile(*arguments)
+    def counting(*arguments, make=grammars._matcher):
+        made.append(arguments)
+        return make(*arguments)
 
-    monkeypatch.setattr(grammars, "_compile", counting)
-    params = SamplingParams(regex="[b-y]{99}", max_tokens=4)
-    tiny_llm.generate([[5, 6]] * 4, params)
-    assert len(compiled) == 1 and not pooled
-    for count in (12, 40):
-        results = tiny_llm.generate([[5, 6]] * count, params)
-        assert len(compiled) == 4 and all(re.fullmatch("[b-y]+", result.outputs[0].text) for result in results)
-    assert pooled
+    monkeypatch.setattr(grammars, "_matcher", counting)
+    monkeypatch.setattr(grammars, "_COPY_SECONDS", seconds)
+    results = tiny_llm.generate([[5, 6]] * count, SamplingParams(regex=regex, max_tokens=4))
+    assert all(re.fullmatch("[b-y]+", result.outputs[0].text) for result in results)
+    assert (len(made), bool(pooled)) == (copies, threads)
+
+
+def test_beams_share_a_copy_so_threads_wait_for_as_many_other_masks(tiny_llm, pooled):
+    beams = SamplingParams(use_beam_search=True, n=4, regex="[c-x]{99}", max_tokens=6)
+    other = SamplingParams(regex="[0-8]{99}", max_tokens=6)
+    alone = [output.token_ids for output in tiny_llm.generate([5, 6], beams)[0].outputs]
+    tiny_llm.generate([5, 6], other)  # so that neither waits for its grammar
+    for count, threads in [(2, False), (4, True)]:
+        result, *_ = tiny_llm.generate([[5, 6]] * (1 + count), [beams] + [other] * count)
+        assert [output.token_ids for output in result.outputs] == alone
+        assert bool(pooled) == threads
 
 
 def test_others_run_while_a_grammar_compiles_and_it_compiles_once(tiny_folder, monkeypatch):
