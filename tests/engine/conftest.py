@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxserve import LLM
+from jaxserve.runner import guides
 from tests.checkpoints import write_tiny_llama
 
 SMALL = {"dtype": "float32", "kv_cache_tokens": 2048, "max_num_seqs": 8, "max_num_batched_tokens": 32}
@@ -35,6 +36,20 @@ def crowded_llm(tiny_folder):
     options = {"kv_cache_tokens": 96, "block_size": 4, "max_num_batched_tokens": 8}
     with LLM(tiny_folder, **SMALL | options, logits_processors=[favour_successor, flatten]) as llm:
         yield llm
+
+
+@pytest.fixture
+def pooled(monkeypatch):
+    """The places of the masks in each call of the threads, which few rows are made to use."""
+    calls = []
+
+    def noting(threads, work, masks, fill=guides.fill_next_token_bitmask_par):
+        calls.append([place for _, place in work])
+        fill(threads, work, masks)
+
+    monkeypatch.setattr(guides, "fill_next_token_bitmask_par", noting)
+    monkeypatch.setattr(guides, "_FEW_MASKS", 4)
+    return calls
 
 
 @contextlib.contextmanager

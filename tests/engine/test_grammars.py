@@ -12,7 +12,6 @@ import pytest
 
 from jaxserve import LLM, AsyncLLM, GenerationError, InvalidInputError, SamplingParams
 from jaxserve.engine import grammars
-from jaxserve.runner import guides
 from jaxserve.text.tokenizer import load_tokenizer
 from tests.checkpoints import END_OF_TURN, EOS
 from tests.engine.conftest import SMALL, preempting
@@ -102,20 +101,6 @@ def test_a_grammar_that_fails_as_it_runs_ends_only_its_request(tiny_llm, caplog)
     results = tiny_llm.generate([PROMPT] * 4, params)
     assert [result.outputs[0].finish_reason for result in results] == ["error", "error", "error", "stop"]
     assert re.search("grammar cannot be used: .*nonesuch", caplog.text) and "every token was ruled out" in caplog.text
-
-
-@pytest.fixture
-def pooled(monkeypatch):
-    """The places of the masks in each call of the threads, which few rows are made to use."""
-    calls = []
-
-    def noting(threads, work, masks, fill=guides.fill_next_token_bitmask_par):
-        calls.append([place for _, place in work])
-        fill(threads, work, masks)
-
-    monkeypatch.setattr(guides, "fill_next_token_bitmask_par", noting)
-    monkeypatch.setattr(guides, "_FEW_MASKS", 4)
-    return calls
 
 
 def test_masks_made_in_threads_give_each_request_what_it_gets_alone(tiny_llm, pooled):

@@ -124,6 +124,16 @@ def test_every_setting_gives_the_same_tokens_under_preemption_and_prefix_hits(ng
     assert after.accepted_tokens - before.accepted_tokens >= accepted(together + alone)
 
 
+def test_the_masks_of_drafts_are_the_same_from_threads(ngram, tiny_llm, pooled):
+    params = [SamplingParams(regex=regex, max_tokens=30, seed=0) for regex in ("(ab|ba){16}", "(ab|c){30}")]
+    expected = tiny_llm.generate([REPETITIVE] * 2, params)
+    for one in params:  # so that neither waits for its grammar
+        ngram.generate(REPETITIVE, one)
+    assert not pooled
+    assert_same(results := ngram.generate([REPETITIVE] * 2, params), expected)
+    assert pooled and accepted(results)  # two rows have enough masks only with their drafts
+
+
 def test_ngram_drafts_what_followed_the_longest_and_latest_match(ngram):
     (result,) = ngram.generate(REPETITIVE, SamplingParams(max_tokens=60, seed=1, temperature=3, allowed_token_ids=FEW))
     text = REPETITIVE + result.outputs[0].token_ids
